@@ -1,0 +1,1 @@
+"""The scheduler: events in, jobs out. It has no I/O and no clock, and its state is one plain value."""

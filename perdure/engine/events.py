@@ -1,0 +1,76 @@
+"""What the engine can be told."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from perdure.engine.jobs import Outcome
+from perdure.engine.parcels import ByWire, Parcel, Parcels
+from perdure.engine.state import Note
+
+
+@dataclass(frozen=True, slots=True)
+class Reported:
+    step: str
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    scope: str
+    sent: ByWire = field(default_factory=dict)
+    failure: Note | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """The undo of `step`, a firing of `node` in `graph`, runs with these arguments."""
+
+    scope: str
+    step: str
+    graph: str
+    node: str
+    args: ByWire
+
+
+@dataclass(frozen=True, slots=True)
+class Closed:
+    scope: str
+    result: Parcels
+
+
+@dataclass(frozen=True, slots=True)
+class Signalled:
+    name: str
+    payload: Parcel
+
+
+@dataclass(frozen=True, slots=True)
+class Woken:
+    """Something that a step waits for may have changed. Without a step: the budget, the credits or a pause."""
+
+    step: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TimePassed:
+    now: float
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Aborted:
+    """The run must fail for a reason that no step is to blame for."""
+
+    failure: Note
+
+
+Event: TypeAlias = Reported | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled | Aborted

@@ -1,0 +1,106 @@
+"""What the engine asks to have done, and the outcomes that a step can report."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from perdure.engine.parcels import ByWire, Parcels
+from perdure.engine.state import Fan, Note, Reason
+
+
+@dataclass(frozen=True, slots=True)
+class RunStep:
+    """Run a step, or call it again after a wait. Answered by `Reported`."""
+
+    step: str
+    node: str
+    graph: str = ""
+    scope: str = ""
+    depth: int = 0
+    args: ByWire = field(default_factory=dict)
+    undo: bool = False
+    gate: bool = False
+    """Only ask for the approval of its inputs."""
+    approved: Parcels = field(default_factory=list)
+    after: Reason | None = None
+    """What it last waited for."""
+    timed_out: bool = False
+    memo: Parcels = field(default_factory=list)
+    fan: Fan | None = None
+    """Its scopes, all of which have ended."""
+    halted: bool = False
+    """Withdraw it instead of going on."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpenScope:
+    """Bind a graph's inputs and send them down their wires. Answered by `Opened`."""
+
+    scope: str
+    graph: str
+    inputs: Parcels | None
+    """None for the run's own inputs."""
+    item: Parcels
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class RecallUndo:
+    """Read one entry of a scope's undo log. Answered by `Recalled`."""
+
+    scope: str
+    entry: Parcels
+
+
+@dataclass(frozen=True, slots=True)
+class CloseScope:
+    """Turn a finished scope's wires into its outputs. Answered by `Closed`."""
+
+    scope: str
+    graph: str
+    index: int
+    outputs: dict[str, Parcels]
+    skipped: list[str]
+    failure: Note | None
+
+
+Job: TypeAlias = RunStep | OpenScope | RecallUndo | CloseScope
+
+# Outcomes are told apart in JSON by their first field, so no two may share its name.
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    sent: ByWire
+    undo: Parcels = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: Note
+    on_error_pin: ByWire = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    reason: Reason
+    deadline: float | None = None
+    signal: str | None = None
+    memo: Parcels = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    approved: Parcels
+
+
+@dataclass(frozen=True, slots=True)
+class Spawned:
+    fan: Fan
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawn:
+    withdrawn: str
+
+
+Outcome: TypeAlias = Done | Failed | Waiting | Cleared | Spawned | Withdrawn

@@ -1,0 +1,41 @@
+"""Values as the engine holds them. It counts, queues and hands on parcels, and never looks inside one."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from perdure.graph.values import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """One value, the reason why a value is missing, or `count` stored values from position `start` of `ref`."""
+
+    value: Json = None
+    missing: str | None = None
+    ref: str | None = None
+    start: int = 0
+    count: int = 1
+
+
+Parcels: TypeAlias = list[Parcel]
+ByWire: TypeAlias = dict[int, Parcels]
+
+
+def count(parcels: Parcels) -> int:
+    return sum(parcel.count for parcel in parcels)
+
+
+def take_first(parcels: Parcels) -> Parcel:
+    head = parcels[0]
+    if head.count == 1:
+        return parcels.pop(0)
+    parcels[0] = replace(head, start=head.start + 1, count=head.count - 1)
+    return replace(head, count=1)
+
+
+def take_last(parcels: Parcels) -> Parcel:
+    tail = parcels[-1]
+    if tail.count == 1:
+        return parcels.pop()
+    parcels[-1] = replace(tail, count=tail.count - 1)
+    return replace(tail, start=tail.start + tail.count - 1, count=1)

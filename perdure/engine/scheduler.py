@@ -1,0 +1,406 @@
+"""The engine. `apply` tells it what happened, and `take` hands out the next job of a lane.
+
+A node fires only when its job is taken, so the driver decides how much runs at once and a stopped scope starts
+nothing more. All but `state` is an index that the constructor rebuilds, so an engine can be put away and revived
+whenever no burst job is out.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from perdure.engine import events, jobs
+from perdure.engine.parcels import ByWire, take_first, take_last
+from perdure.engine.state import Fan, Note, Phase, Reason, Scope, State, Step
+from perdure.engine.wires import Wires
+from perdure.graph.plan import ROOT, Lane, Node, Plan
+from perdure.graph.topology import Topology
+
+MAX_OPEN = 2000
+"""With this many steps and scopes open, a node or a fan that has one open already waits for room."""
+MAX_SCOPES = 5000
+MAX_NOTES = 100
+
+_SHARED_WAITS = (Reason.BUDGET, Reason.CREDITS, Reason.PAUSED)
+_Candidate = tuple[str, str] | str
+"""A node that can fire, as (scope, name), or the id of a step that has something to do."""
+
+
+def topologies(plan: Plan) -> dict[str, Topology]:
+    return {key: Topology(graph) for key, graph in plan.graphs.items()}
+
+
+def first_state(deadline: float | None = None) -> State:
+    return State(scopes={ROOT: Scope(ROOT)}, deadline=deadline)
+
+
+class Engine:
+    def __init__(self, graphs: Mapping[str, Topology], state: State) -> None:
+        self.state = state
+        self._graphs = graphs
+        self._wires = {key: Wires(scope, graphs[scope.graph]) for key, scope in state.scopes.items()}
+        self._candidates: dict[Lane, dict[_Candidate, None]] = {Lane.BURST: {}, Lane.ACTIVITY: {}}
+        self._crowded: dict[_Candidate, Lane] = {}
+        self._chores: dict[str, None] = {}
+        self._children: dict[str, dict[str, None]] = {}
+        self.waiting = {key: step for key, step in state.steps.items() if step.phase is Phase.WAITING}
+        for key, step in state.steps.items():
+            if step.phase in (Phase.READY, Phase.CHILDREN):
+                self._candidates[self._lane(step)][key] = None
+        for key, wires in self._wires.items():
+            if wires.scope.caller is not None:
+                self._children.setdefault(wires.scope.caller, {})[key] = None
+            self._offer(key, wires.review(wires.graph.nodes))
+            self._settle(key)
+
+    @property
+    def finished(self) -> bool:
+        return not self.state.scopes
+
+    def has_job(self, lane: Lane) -> bool:
+        return bool(lane is Lane.BURST and self._chores) or self._next(lane) is not None
+
+    def take(self, lane: Lane) -> jobs.Job | None:
+        while True:
+            if lane is Lane.BURST and self._chores:
+                key = next(iter(self._chores))
+                del self._chores[key]
+                return self._chore(key)
+            if (candidate := self._next(lane)) is None:
+                return None
+            del self._candidates[lane][candidate]
+            if isinstance(candidate, tuple):
+                if fired := self._fire(*candidate):
+                    return self._start(fired)
+            elif (fan := self.state.steps[candidate].fan) and self.state.steps[candidate].phase is Phase.CHILDREN:
+                self._spawn(candidate, fan)
+            else:
+                return self._start(candidate)
+
+    def next_deadline(self) -> tuple[float, str | None] | None:
+        """The next moment at which time matters, with the step that waits for it (None for the run's deadline)."""
+        moments: list[tuple[float, str | None]] = [
+            (step.deadline, key) for key, step in self.waiting.items() if step.deadline is not None
+        ]
+        if self.state.deadline is not None:
+            moments.append((self.state.deadline, None))
+        return min(moments, key=lambda moment: moment[0], default=None)
+
+    def node_of(self, step: Step) -> Node:
+        node = self._graphs[self._graph_of(step)].graph.nodes[step.node]
+        return node.undo if step.undoes is not None and node.undo else node
+
+    def apply(self, event: events.Event) -> None:
+        state = self.state
+        match event:
+            case events.Reported(key, outcome):
+                self._reported(key, state.steps[key], outcome)
+            case events.Opened(key, sent, failure):
+                wires = self._wires[key]
+                wires.scope.opened, wires.scope.item = True, []
+                if failure:
+                    self._fail(key, failure)
+                wires.deliver(sent)
+                self._offer(key, wires.review(wires.graph.nodes))
+                self._settle(key)
+            case events.Recalled(key, undone, graph, node, args):
+                state.steps[f"{undone}:undo"] = step = Step(key, node, Phase.READY, args, undoes=graph)
+                state.scopes[key].open[node] = [f"{undone}:undo"]
+                self._resume(f"{undone}:undo", step)
+            case events.Closed():
+                self._closed(event)
+            case events.Signalled(name, payload):
+                state.signals.setdefault(name, []).append(payload)
+                self._match_signals(name)
+            case events.Woken(target):
+                self._wake(target)
+            case events.TimePassed(now):
+                self._expire(now)
+            case events.Paused(paused):
+                state.paused = paused and not state.cancelled
+                if not paused:
+                    self._wake(None)
+            case events.Cancelled() if not self.finished:
+                state.cancelled, state.paused = True, False
+                self._stop(ROOT)
+            case events.Aborted(failure) if not self.finished:
+                self._fail(ROOT, failure)
+
+    # Handing out work
+
+    def _next(self, lane: Lane) -> _Candidate | None:
+        """The oldest candidate that may go ahead. The others are offered again when what holds them back ends."""
+        if self.state.paused:
+            return None
+        crowded = len(self.state.steps) + len(self.state.scopes) >= MAX_OPEN
+        while self._crowded and not crowded:
+            held, its_lane = self._crowded.popitem()
+            self._candidates[its_lane][held] = None
+        candidates = self._candidates[lane]
+        while candidates:
+            candidate = next(iter(candidates))
+            if (already_open := self._room(candidate, lane)) is not None:
+                if not (crowded and already_open):
+                    return candidate
+                self._crowded[candidate] = lane
+            del candidates[candidate]
+        return None
+
+    def _room(self, candidate: _Candidate, lane: Lane) -> int | None:
+        """How much a candidate has open already, or None if it cannot go ahead."""
+        if isinstance(candidate, tuple):
+            key, name = candidate
+            if (wires := self._wires.get(key)) is None or not wires.able & wires.topology.bit[name]:
+                return None
+            firings, limit = wires.scope.open.get(name, ()), wires.graph.nodes[name].concurrency
+            if limit and sum(self.state.steps[step].phase is not Phase.DONE for step in firings) >= limit:
+                return None
+            return len(firings)
+        if (step := self.state.steps.get(candidate)) is None or self._lane(step) is not lane:
+            return None
+        if step.phase is Phase.CHILDREN and (fan := step.fan):
+            children = len(self._children.get(candidate, ()))
+            return children if fan.started < fan.total and children < fan.concurrency and not fan.stopped else None
+        return 0 if step.phase is Phase.READY else None
+
+    def _offer(self, key: str, names: Iterable[str]) -> None:
+        for name in names:
+            node = self._wires[key].graph.nodes[name]
+            self._candidates[node.lane if node.approval is None else Lane.ACTIVITY][key, name] = None
+
+    def _fire(self, key: str, name: str) -> str | None:
+        wires = self._wires[key]
+        scope, limit = wires.scope, wires.graph.max_steps
+        if scope.steps >= limit:
+            message = f"The graph ran {limit:,} steps without ending. Give its loop an exit, or raise max_steps."
+            self._fail(key, Note("step-limit", message, name))
+            return None
+        scope.steps += 1
+        scope.fired[name] = number = scope.fired.get(name, 0) + 1
+        step = f"{key}.{name}:{number}" if key else f"{name}:{number}"
+        self.state.steps[step] = Step(key, name, Phase.READY, wires.take(name))
+        scope.open.setdefault(name, []).append(step)
+        self._offer(key, wires.review([name]))
+        return step
+
+    def _start(self, key: str) -> jobs.RunStep:
+        step = self.state.steps[key]
+        step.phase, step.nudged = Phase.RUNNING, False
+        return jobs.RunStep(
+            step=key,
+            node=step.node,
+            graph=self._graph_of(step),
+            scope=step.scope,
+            depth=self.state.scopes[step.scope].depth,
+            args=step.args,
+            undo=step.undoes is not None,
+            gate=self._gated(step),
+            approved=step.approved,
+            after=step.reason,
+            timed_out=step.timed_out,
+            memo=step.memo,
+            fan=step.fan,
+            halted=step.halted,
+        )
+
+    def _chore(self, key: str) -> jobs.Job:
+        wires = self._wires[key]
+        scope = wires.scope
+        if not scope.opened:
+            fan = None if scope.caller is None else self.state.steps[scope.caller].fan
+            return jobs.OpenScope(key, scope.graph, fan.inputs if fan else None, scope.item, scope.index)
+        if scope.stopped and scope.undo and not self.state.cancelled:
+            return jobs.RecallUndo(key, [take_last(scope.undo)])
+        for warning in () if scope.stopped else wires.leftovers():
+            _note(self.state.warnings, warning)
+        return jobs.CloseScope(key, scope.graph, scope.index, wires.outputs(), wires.skipped(), scope.failure)
+
+    def _graph_of(self, step: Step) -> str:
+        return self.state.scopes[step.scope].graph if step.undoes is None else step.undoes
+
+    def _gated(self, step: Step) -> bool:
+        return self.node_of(step).approval is not None and not step.approved
+
+    def _lane(self, step: Step) -> Lane:
+        return Lane.ACTIVITY if self._gated(step) else self.node_of(step).lane
+
+    # Steps
+
+    def _reported(self, key: str, step: Step, outcome: jobs.Outcome) -> None:
+        step.reason, step.timed_out, step.memo = None, False, []
+        wires = self._wires[step.scope]
+        match outcome:
+            case jobs.Done(sent, undo):
+                wires.scope.undo += undo
+                self._end(step, sent)
+            case jobs.Failed(error, sent):
+                if step.undoes is not None:
+                    message = f"Undoing step {key.removesuffix(':undo')} failed: {error.message}"
+                    _note(self.state.errors, Note("undo-failed", message, step.node))
+                elif step.node not in wires.topology.handled:
+                    if wires.graph.keep_going:
+                        _note(self.state.errors, error)
+                    else:
+                        self._fail(step.scope, error)
+                self._end(step, sent)
+            case jobs.Withdrawn():
+                self._end(step, {})
+            case _ if self.state.cancelled:
+                self._end(step, {})
+            case jobs.Waiting(reason, deadline, signal, memo):
+                step.reason, step.memo = reason, memo
+                if step.halted or (step.nudged and reason is not Reason.TIMER):
+                    self._resume(key, step)
+                    return
+                step.phase, step.deadline, step.signal = Phase.WAITING, deadline, signal
+                self.waiting[key] = step
+                if signal is not None:
+                    self._match_signals(signal)
+            case jobs.Cleared(approved):
+                step.approved = approved
+                self._resume(key, step)
+            case jobs.Spawned(fan):
+                step.phase, step.fan = Phase.CHILDREN, replace(fan, stopped=step.halted)
+                self._tend(key, step)
+
+    def _resume(self, key: str, step: Step) -> None:
+        self.waiting.pop(key, None)
+        step.phase, step.deadline, step.signal = Phase.READY, None, None
+        self._candidates[self._lane(step)][key] = None
+
+    def _end(self, step: Step, sent: ByWire) -> None:
+        """Delivers a step's outputs once those of the node's earlier firings have gone."""
+        wires, steps = self._wires[step.scope], self.state.steps
+        step.phase, step.sent, step.args, step.approved, step.fan = Phase.DONE, sent, {}, [], None
+        firings = wires.scope.open[step.node]
+        while firings and steps[firings[0]].phase is Phase.DONE:
+            self._offer(step.scope, wires.deliver(steps.pop(firings.pop(0)).sent))
+        if not firings:
+            del wires.scope.open[step.node]
+        if step.undoes is None and wires.able & wires.topology.bit[step.node]:
+            self._offer(step.scope, [step.node])
+        self._settle(step.scope)
+
+    def _wake(self, target: str | None) -> None:
+        steps = self.state.steps
+        for key in steps if target is None else [target] if target in steps else []:
+            step = steps[key]
+            if step.phase is Phase.RUNNING:
+                step.nudged = True
+            elif key in self.waiting and (
+                step.reason in _SHARED_WAITS or (target and self._lane(step) is Lane.ACTIVITY)
+            ):
+                self._resume(key, step)
+
+    def _match_signals(self, name: str) -> None:
+        queue = self.state.signals.get(name, [])
+        for key, step in list(self.state.steps.items()) if queue else ():
+            if queue and step.signal == name:
+                step.memo = [take_first(queue)]
+                self._resume(key, step)
+        if not queue:
+            self.state.signals.pop(name, None)
+
+    def _expire(self, now: float) -> None:
+        if self.state.deadline is not None and self.state.deadline <= now and not self.finished:
+            self.state.deadline = None
+            if not self.state.scopes[ROOT].stopped:
+                self._fail(ROOT, Note("run-timeout", "The run did not end within settings.timeout."))
+        due = [(s.deadline, key) for key, s in self.waiting.items() if s.deadline is not None and s.deadline <= now]
+        for _, key in sorted(due):
+            self.waiting[key].timed_out = True
+            self._resume(key, self.waiting[key])
+
+    # Scopes
+
+    def _spawn(self, caller: str, fan: Fan) -> None:
+        step = self.state.steps[caller]
+        key = caller if fan.items is None else f"{caller}:{fan.started}"
+        depth = self.state.scopes[step.scope].depth + 1
+        scope = Scope(fan.graph, caller, fan.started, depth, [take_first(fan.items)] if fan.items else [])
+        fan.started += 1
+        self.state.scopes[key], self._wires[key] = scope, Wires(scope, self._graphs[fan.graph])
+        self._children.setdefault(caller, {})[key] = None
+        self._chores[key] = None
+        self._tend(caller, step)
+        if len(self.state.scopes) > MAX_SCOPES:
+            message = f"More than {MAX_SCOPES:,} sub-graphs were open at once. Lower concurrency, or recurse less."
+            self._fail(key, Note("scope-limit", message, step.node))
+
+    def _tend(self, key: str, step: Step) -> None:
+        """Lets a step with a fan open another scope or, after the last, gather the results."""
+        fan = step.fan
+        if fan and not fan.stopped and fan.started < fan.total:
+            self._candidates[Lane.BURST][key] = None
+        elif key not in self._children:
+            self._release(key, step)
+
+    def _settle(self, key: str) -> None:
+        wires = self._wires[key]
+        if wires.scope.opened and not wires.scope.stopped:
+            self._offer(key, wires.close())
+        if not wires.scope.open and not wires.able:
+            self._chores[key] = None
+
+    def _closed(self, event: events.Closed) -> None:
+        scope = self.state.scopes.pop(event.scope)
+        del self._wires[event.scope]
+        if scope.caller is None:
+            return
+        step, siblings = self.state.steps[scope.caller], self._children[scope.caller]
+        assert step.fan is not None
+        del siblings[event.scope]
+        if not siblings:
+            del self._children[scope.caller]
+        self.state.scopes[step.scope].undo += scope.undo
+        if scope.failure or not scope.stopped:
+            step.fan.results += event.result
+            step.fan.failed += scope.failure is not None
+            step.fan.done += scope.failure is None
+        self._tend(scope.caller, step)
+
+    def _fail(self, key: str, failure: Note) -> None:
+        scope = self.state.scopes[key]
+        if self.state.cancelled:
+            return
+        if scope.caller is None:
+            _note(self.state.errors, failure)
+        if scope.stopped:
+            return
+        scope.failure = failure
+        self._stop(key)
+        if scope.caller is not None and (fan := self.state.steps[scope.caller].fan) and not fan.skip_failures:
+            self._stop_fan(scope.caller, fan)
+
+    def _stop(self, key: str) -> None:
+        """Nothing new starts in a scope. Running steps finish, waits are withdrawn, and undoing goes on."""
+        wires = self._wires[key]
+        wires.scope.stopped, wires.able = True, 0
+        for step_key in [step_key for firings in wires.scope.open.values() for step_key in firings]:
+            step = self.state.steps.get(step_key)
+            if step is None or (step.undoes is not None and not self.state.cancelled):
+                continue
+            step.halted = True
+            if step.phase is Phase.CHILDREN and step.fan:
+                self._stop_fan(step_key, step.fan)
+                self._tend(step_key, step)
+            elif step.phase in (Phase.READY, Phase.WAITING):
+                self._release(step_key, step)
+        self._settle(key)
+
+    def _stop_fan(self, caller: str, fan: Fan) -> None:
+        fan.stopped = True
+        for child in list(self._children.get(caller, ())):
+            self._stop(child)
+
+    def _release(self, key: str, step: Step) -> None:
+        """Lets a step that waited be called for the last time."""
+        self._resume(key, step)
+        if self.state.cancelled:  # The record of a cancelled run is closed all at once, at its end.
+            self._end(step, {})
+
+
+def _note(notes: list[Note], note: Note) -> None:
+    if len(notes) < MAX_NOTES and not (note.code == "leftover-values" and note in notes):
+        notes.append(note)
+    elif len(notes) == MAX_NOTES:
+        notes.append(Note("more", f"Only the first {MAX_NOTES} are listed here. The run's steps show the rest."))

@@ -1,0 +1,33 @@
+"""What the compiler is told about blocks. It never imports one."""
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from perdure.graph.explain import Finding
+from perdure.graph.paths import Path
+from perdure.graph.plan import Lane
+from perdure.graph.values import Json
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    id: str
+    lane: Lane
+    inputs: Json
+    """JSON Schema of the inputs."""
+    outputs: Json
+    """JSON Schema of the outputs, `error` included."""
+    check: Callable[[dict[str, Json], Set[Path]], Iterable[Finding]]
+    """What is wrong with a node's constants, given the paths that are wired."""
+    streams: frozenset[str] = frozenset()
+    branches: frozenset[str] = frozenset()
+    """Pins that a successful step may leave silent."""
+    templates: frozenset[str] = frozenset()
+    supplies: frozenset[str] | None = None
+    """For a block that runs a sub-graph: the sub-graph's inputs that the block itself fills."""
+    sensitive: bool = False
+    takes_tools: bool = False
+
+
+Catalog: TypeAlias = Mapping[str, BlockSpec]

@@ -1,0 +1,200 @@
+"""Checks a document and compiles it to a plan. There is a plan only if there is no error."""
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from perdure.errors import Invalid, Problem
+from perdure.graph import model, plan
+from perdure.graph.catalog import BlockSpec, Catalog
+from perdure.graph.durations import seconds
+from perdure.graph.explain import suggest
+from perdure.graph.flow import Flow
+from perdure.graph.inputs import fits
+from perdure.graph.paths import Path
+from perdure.graph.reading import Document
+from perdure.graph.report import Report
+from perdure.graph.shape import shaped
+from perdure.graph.values import shown, spoken
+from perdure.graph.wiring import Wiring
+
+MAX_WIRES = 6000
+STORED_GRAPH = re.compile(r"(?P<name>[^@]+)@(?P<version>[1-9][0-9]{0,8})")
+
+_NODE_NAME = re.compile(r"[\w-]+")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graph: model.Graph
+    plan: plan.Plan
+    warnings: list[Problem]
+
+
+def compile_graph(document: Document, catalog: Catalog, *, wait_for_sensitive: bool = False) -> Compiled:
+    """Raises Invalid with every problem of the document. A calling graph passes on its `wait_for_sensitive`."""
+    report = Report(document)
+    if graph := shaped(document.data, report):
+        graph.settings.wait_for_sensitive |= wait_for_sensitive
+        compiled = _Compiler(graph, catalog, report).compile()
+        if not report.failed:
+            return Compiled(graph, compiled, report.problems)
+    count = len(report.problems)
+    raise Invalid(f"The graph has {count} problem{'s' * (count != 1)}.", problems=report.problems)
+
+
+class _Compiler:
+    def __init__(self, graph: model.Graph, catalog: Catalog, report: Report) -> None:
+        self._graph, self._catalog, self._report = graph, catalog, report
+        self._wires = 0
+
+    def compile(self) -> plan.Plan:
+        graph = self._graph
+        if graph.triggers:
+            message = "Triggers are stored with the graph, but this version of Perdure does not fire them."
+            self._report.add(("triggers",), "triggers-inactive", message, "Start runs with `perdure run` or the API.")
+        graphs = {plan.ROOT: self._body(graph, ())}
+        for name, body in graph.graphs.items():
+            self._check_name(name, ("graphs", name))
+            graphs[name] = self._body(body, ("graphs", name))
+        timeout = graph.settings.timeout
+        return plan.Plan(graph.name, graphs, seconds(timeout) if timeout else None)
+
+    def _check_name(self, name: str, at: Path) -> None:
+        if name == plan.INPUTS:
+            self._report.add(at, "invalid-name", '"inputs" stands for the inputs of the graph.', "Choose another name.")
+        elif not _NODE_NAME.fullmatch(name) or len(name.encode()) > 100:
+            hint = 'Use letters, digits, "_" and "-", up to 100 bytes.'
+            self._report.add(at, "invalid-name", f"{shown(name)} cannot be a name.", hint)
+
+    def _body(self, body: model.Body, at: Path) -> plan.Graph:
+        wiring, settings = Wiring(body, at, self._catalog, self._report), self._graph.settings
+        tools = {tool for node in body.nodes.values() for tool in node.tools}
+        nodes = {}
+        for name, node in body.nodes.items():
+            here = (*at, "nodes", name)
+            self._check_name(name, here)
+            self._check_tools(node, body, here)
+            nodes[name] = self._node(name, node, here, wiring, tool=name in tools)
+        outputs = {name: wiring.output(name, wire) for name, wire in body.outputs.items()}
+        graph = plan.Graph(
+            nodes=nodes,
+            wires=tuple(wiring.wires),
+            outputs=outputs,
+            inputs={name: self._input(spec, (*at, "inputs", name)) for name, spec in body.inputs.items()},
+            max_steps=settings.max_steps,
+            keep_going=settings.on_error == "continue",
+            wait_for_review=settings.wait_for_review,
+        )
+        self._wires += sum(len(wire.sources) for wire in graph.wires)
+        if self._wires > MAX_WIRES:
+            message = f"The graph has more than {MAX_WIRES:,} wires."
+            self._report.add((*at, "nodes"), "too-large", message, "Wire whole objects instead of their parts.")
+            return graph
+        if plan.INPUTS in nodes:
+            return graph
+        specs = {name: spec for name, node in nodes.items() if (spec := self._catalog.get(node.block))}
+        flow = Flow(graph, specs, wiring.origins)
+        flow.check(at, self._report)
+        nodes = {name: replace(node, once=name in flow.fires_once) for name, node in nodes.items()}
+        return replace(graph, nodes=nodes, wires=flow.wires)
+
+    def _input(self, spec: model.Input, at: Path) -> plan.Input:
+        default_type = "string" if spec.type == "file" else spec.type
+        if spec.default is not None and not fits(spec.default, default_type):
+            hint = "Give a path beside the graph file." if spec.type == "file" else f"Give {spoken(spec.type)}."
+            message = f"The default {shown(spec.default)} is not of type {spec.type}."
+            self._report.add((*at, "default"), "invalid-value", message, hint)
+        return plan.Input(spec.type, spec.required, spec.default)
+
+    def _node(self, name: str, node: model.Node, at: Path, wiring: Wiring, *, tool: bool) -> plan.Node:
+        compiled = self._action(name, node, at, wiring, partial=tool)
+        approval, spec = node.approval, self._catalog.get(node.block)
+        if approval is None and spec and spec.sensitive and self._graph.settings.wait_for_sensitive:
+            approval = model.Approval()
+        undo = self._action(name, node.undo, (*at, "undo"), wiring, undo=True) if node.undo else None
+        return replace(
+            compiled,
+            wires=(*compiled.wires, *wiring.after(name, node, at)),
+            tool=tool,
+            concurrency=node.concurrency,
+            approval=approval.model_dump(exclude_defaults=True) if approval else None,
+            undo=undo,
+        )
+
+    def _action(
+        self, name: str, action: model.Action, at: Path, wiring: Wiring, *, partial: bool = False, undo: bool = False
+    ) -> plan.Node:
+        wires, wired = wiring.into(name, action, at, undo=undo)
+        if not (spec := self._catalog.get(action.block)):
+            if not {at, (*at, "block")} & self._report.damaged and not self._report.full:
+                hint = suggest(action.block, sorted(self._catalog), "`perdure blocks` lists them:")
+                self._report.add((*at, "block"), "unknown-block", f"There is no block {shown(action.block)}.", hint)
+            return plan.Node(action.block, wires=tuple(wires))
+        complete = not partial and not any(
+            part[: len(at)] == at and "retry" not in part for part in self._report.damaged
+        )
+        self._check_inputs(spec, action, wired, at, complete)
+        retry, delay = action.retry, seconds(action.retry.delay)
+        return plan.Node(
+            block=spec.id,
+            lane=spec.lane,
+            wires=tuple(wires),
+            streams=bool(spec.streams),
+            retry=plan.Retry(
+                retry.attempts, delay, retry.backoff, max(delay, seconds(retry.max_delay) if retry.max_delay else 60)
+            ),
+            timeout=seconds(action.timeout) if action.timeout else plan.Node.timeout,
+            credential=action.credential,
+            calls=None if spec.supplies is None else self._callee(spec.supplies, action, wired, at),
+            constants=action.with_,
+        )
+
+    def _check_inputs(self, spec: BlockSpec, action: model.Action, wired: Set[Path], at: Path, complete: bool) -> None:
+        add, pins = self._report.add, spec.inputs["properties"]
+        for pin in sorted(action.with_.keys() - pins.keys()):
+            hint = suggest(pin, pins, "Its inputs are")
+            add((*at, "with", pin), "unknown-pin", f"{spec.id} has no input {shown(pin)}.", hint)
+        constants = {pin: value for pin, value in action.with_.items() if pin in pins}
+        for finding in spec.check(constants, wired):
+            add((*at, "with", *finding.path), finding.code, finding.message, finding.hint)
+        for pin in spec.inputs.get("required", ()) if complete else ():
+            if pin not in constants and not any(path[0] == pin for path in wired):
+                hint = f'Set "{pin}" under "with", or wire it under "from".'
+                add(at, "missing-input", f'{spec.id} needs the input "{pin}".', hint)
+        for pin in sorted(spec.templates):
+            if (pin,) in wired and any(path[0] == "values" for path in [*wired, *zip(constants)]):
+                message = f'"{pin}" is wired, so it is used as it is and "values" is ignored.'
+                add((*at, "from", pin), "wired-template", message, 'Only text written under "with" is a template.')
+
+    def _check_tools(self, node: model.Node, body: model.Body, at: Path) -> None:
+        spec = self._catalog.get(node.block)
+        if node.tools and spec and not spec.takes_tools:
+            self._report.add((*at, "tools"), "invalid-value", f"{spec.id} cannot call tools.", 'Remove "tools".')
+        for index, tool in enumerate(node.tools):
+            if tool not in body.nodes:
+                hint = suggest(tool, body.nodes, "The nodes are")
+                self._report.add((*at, "tools", index), "unknown-node", f"There is no node {shown(tool)}.", hint)
+
+    def _callee(self, supplied: Set[str], action: model.Action, wired: Set[Path], at: Path) -> str | None:
+        """The sub-graph that a node runs, checked against the inputs that the node gives it."""
+        add, name = self._report.add, action.with_.get("graph")
+        if ("graph",) in wired:
+            add((*at, "from", "graph"), "invalid-value", '"graph" cannot be wired.', 'Name it under "with".')
+        if not isinstance(name, str) or STORED_GRAPH.fullmatch(name):
+            return name if isinstance(name, str) else None
+        if name not in self._graph.graphs:
+            hint = suggest(name, self._graph.graphs, 'Name a stored graph as name@version, or one under "graphs":')
+            add((*at, "with", "graph"), "unknown-graph", f"There is no sub-graph {shown(name)}.", hint)
+            return None
+        declared, constants = self._graph.graphs[name].inputs, action.with_.get("inputs")
+        given = dict.fromkeys(constants if isinstance(constants, dict) else (), "with")
+        given |= {str(path[1]): "from" for path in sorted(wired, key=str) if path[0] == "inputs" and len(path) > 1}
+        for key in sorted(given.keys() - declared.keys()):
+            hint = suggest(key, declared, "Its inputs are")
+            add((*at, given[key]), "unknown-input", f'The sub-graph "{name}" has no input {shown(key)}.', hint)
+        for key, spec in declared.items() if ("inputs",) not in wired else ():
+            if spec.required and key not in given and key not in supplied:
+                hint = f'Set inputs.{key} under "with", or wire it under "from".'
+                add(at, "missing-input", f'The sub-graph "{name}" needs the input {shown(key)}.', hint)
+        return name
