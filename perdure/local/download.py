@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,11 +23,7 @@ _CHANNEL = "conda-forge"
 def download(pins: str | None, folder: Path, cache: Path) -> None:
     """Install exactly the pinned packages or, without a list, whatever `VERSIONS` needs on this platform."""
     try:
-        # In a thread, because the caller may be running an event loop of its own.
-        pool = ThreadPoolExecutor(1)
-        work = pool.submit(asyncio.run, _install(pins, folder, cache))
-        pool.shutdown(wait=False)
-        work.result()
+        _run(_install(pins, folder, cache))
     except exceptions.SolverError as error:
         raise Unavailable(
             f"conda-forge lacks a package for this platform: {error}\nRun the services yourself, and set "
@@ -37,6 +34,17 @@ def download(pins: str | None, folder: Path, cache: Path) -> None:
             f"Could not download Temporal, PostgreSQL and Vault from conda-forge: {error}\n"
             f"Check the network, HTTPS_PROXY and the free space in {cache}, then run `perdure up` again."
         ) from error
+
+
+def _run(work: Coroutine[object, object, None]) -> None:
+    """On this thread, where Ctrl-C cancels it, unless the caller is running an event loop here."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        asyncio.run(work)
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(asyncio.run, work).result()
 
 
 async def _install(pins: str | None, folder: Path, cache: Path) -> None:

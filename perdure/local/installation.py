@@ -54,7 +54,8 @@ class Installation:
         if sys.platform == "win32":
             raise Unavailable("`perdure up` does not run on Windows. Use it inside WSL 2.")
         before = self._home.settings()
-        if environment.requested_settings(self._home) == before and (status := self.status()).running:
+        requested = environment.requested_settings(self._home)
+        if requested == before and (status := self.status()).running:
             return status
         while True:
             with self._turn():
@@ -65,7 +66,7 @@ class Installation:
                 if started:
                     raise self._failure("supervisor", "The supervisor", "it ended")
             except Unavailable:
-                self._undo(started, before)
+                self._undo(started, requested, before)
                 raise
 
     def down(self) -> bool:
@@ -107,15 +108,15 @@ class Installation:
         """Pass on the settings, and start a supervisor unless there is one. Returns the one it started."""
         home = self._home
         settings = environment.requested_settings(home)
-        changed = settings != home.settings()
+        home.create_keys()
+        needs_programs = any(service.replaced_by not in {None, *settings} for service in stack.services(home))
+        if needs_programs and not (self._supervisor() and programs.is_whole(home.programs())):
+            write_json(home.programs_file, {"folder": str(programs.install(say))})
         if self._supervisor():
-            if changed:
+            if settings != home.settings():
                 say("Restarting the server with the new settings")
                 write_json(home.settings_file, settings)
             return None
-        home.create_keys()
-        if any(service.replaced_by not in {None, *settings} for service in stack.services(home)):
-            write_json(home.programs_file, {"folder": str(programs.install(say))})
         write_json(home.settings_file, settings)
         for stale in home.run.glob("*.failures"):
             stale.unlink()
@@ -140,12 +141,13 @@ class Installation:
             time.sleep(0.05)
         return False
 
-    def _undo(self, started: Record | None, settings: dict[str, str]) -> None:
+    def _undo(self, started: Record | None, requested: dict[str, str], before: dict[str, str]) -> None:
+        """Leaves alone whatever another caller has changed since."""
         with self._turn():
-            if started is None:
-                write_json(self._home.settings_file, settings)
-            elif processes.read_record(self._home, "supervisor") == started:
+            if started and processes.read_record(self._home, "supervisor") == started:
                 self._stop()
+            elif self._home.settings() == requested:
+                write_json(self._home.settings_file, before)
 
     def _stop(self) -> bool:
         record = processes.read_record(self._home, "supervisor")

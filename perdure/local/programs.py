@@ -21,14 +21,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "perdure"
 
 
+def is_whole(folder: Path) -> bool:
+    return os.access(folder / "installed", os.F_OK)
+
+
 def install(say: Callable[[str], None]) -> Path:
     """Return the folder that holds `bin/temporal` and the others, downloading them if need be."""
     pins = PINS.read_text() if (sys.platform, platform.machine()) == ("linux", "x86_64") else None
     digest = hashlib.sha256((pins or f"{platform.machine()} {VERSIONS}").encode()).hexdigest()
     cache = cache_folder()
     folder = cache / f"programs-{digest[:12]}"
-    whole = folder / "installed"
-    if whole.exists():
+    if is_whole(folder):
         return folder
 
     from filelock import FileLock
@@ -40,11 +43,11 @@ def install(say: Callable[[str], None]) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         say(f"Installing Temporal, PostgreSQL and Vault into {cache}")
         with FileLock(cache / "install.lock"):
-            if not whole.exists():
+            if not is_whole(folder):
                 # The folder's path is written into the programs, so it cannot be built elsewhere and renamed.
                 shutil.rmtree(folder, ignore_errors=True)
                 download(pins, folder, cache)
-                whole.touch()
+                (folder / "installed").touch()
     except OSError as error:
         raise Unavailable(f"Could not install into {cache}: {error}. Set PERDURE_CACHE to another folder.") from error
     finally:

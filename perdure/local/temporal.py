@@ -20,6 +20,9 @@ _DYNAMIC_CONFIG = {
     "history.transferProcessorMaxPollRPS": 10000,
     "system.enableActivityEagerExecution": True,
     "frontend.enableServerVersionCheck": False,
+    # By default no timer fires sooner than a second after it is set, and timers are read 20 times a second.
+    "history.timerProcessorMaxTimeShift": "10ms",
+    "history.timerProcessorMaxPollRPS": 200,
 }
 
 
