@@ -45,7 +45,8 @@ def install(say: Callable[[str], None]) -> Path:
         with FileLock(cache / "install.lock"):
             if not is_whole(folder):
                 # The folder's path is written into the programs, so it cannot be built elsewhere and renamed.
-                shutil.rmtree(folder, ignore_errors=True)
+                for unfinished in (folder, *cache.glob("packages/.*-*-*")):
+                    shutil.rmtree(unfinished, ignore_errors=True)
                 download(pins, folder, cache)
                 (folder / "installed").touch()
     except OSError as error:
