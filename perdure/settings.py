@@ -1,12 +1,12 @@
 """What a server or worker process is told through its environment."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 from perdure.errors import Invalid
 
-_REQUIRED = ("PERDURE_TEMPORAL_ADDRESS", "PERDURE_DATABASE_URL", "PERDURE_VAULT_URL", "PERDURE_VAULT_TOKEN")
+REQUIRED = ("PERDURE_TEMPORAL_ADDRESS", "PERDURE_DATABASE_URL", "PERDURE_VAULT_URL", "PERDURE_VAULT_TOKEN")
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Settings:
     allow_hosts: tuple[str, ...] = ()
 
     @classmethod
-    def from_env(cls) -> Self:
-        env = os.environ
-        if missing := [name for name in _REQUIRED if not env.get(name)]:
+    def from_env(cls, env: Mapping[str, str]) -> Self:
+        if missing := [name for name in REQUIRED if not env.get(name)]:
             raise Invalid(f"Set {', '.join(missing)}, or use `perdure up`, which runs these services for you.")
         return cls(
             temporal_address=env["PERDURE_TEMPORAL_ADDRESS"],

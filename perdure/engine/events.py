@@ -36,6 +36,8 @@ class Recalled:
 class Closed:
     scope: str
     result: Parcels
+    failure: Note | None = None
+    """Why its outputs could not be gathered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +68,4 @@ class Cancelled:
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Aborted:
-    """The run must fail for a reason that no step is to blame for."""
-
-    failure: Note
-
-
-Event: TypeAlias = Reported | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled | Aborted
+Event: TypeAlias = Reported | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled

@@ -13,6 +13,8 @@ class RunStep:
 
     step: str
     node: str
+    call: int = 1
+    """How many jobs the step has had, this one included."""
     graph: str = ""
     scope: str = ""
     depth: int = 0
@@ -21,8 +23,6 @@ class RunStep:
     gate: bool = False
     """Only ask for the approval of its inputs."""
     approved: Parcels = field(default_factory=list)
-    after: Reason | None = None
-    """What it last waited for."""
     timed_out: bool = False
     memo: Parcels = field(default_factory=list)
     fan: Fan | None = None
@@ -37,8 +37,7 @@ class OpenScope:
 
     scope: str
     graph: str
-    inputs: Parcels | None
-    """None for the run's own inputs."""
+    inputs: Parcels
     item: Parcels
     index: int
 

@@ -1,5 +1,7 @@
 """Values as the engine holds them. It counts, queues and hands on parcels, and never looks inside one."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -23,6 +25,11 @@ ByWire: TypeAlias = dict[int, Parcels]
 
 def count(parcels: Parcels) -> int:
     return sum(parcel.count for parcel in parcels)
+
+
+def weight(lists: Iterable[Parcels]) -> int:
+    """About how many bytes they add to a payload. Workflows branch on it, so the formula cannot change."""
+    return sum(80 + len(json.dumps(parcel.value)) for parcels in lists for parcel in parcels)
 
 
 def take_first(parcels: Parcels) -> Parcel:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from perdure.engine import events, jobs
-from perdure.engine.parcels import ByWire, take_first, take_last
+from perdure.engine.parcels import ByWire, Parcel, take_first, take_last
 from perdure.engine.state import Fan, Note, Phase, Reason, Scope, State, Step
 from perdure.engine.wires import Wires
 from perdure.graph.plan import ROOT, Lane, Node, Plan
@@ -29,8 +29,8 @@ def topologies(plan: Plan) -> dict[str, Topology]:
     return {key: Topology(graph) for key, graph in plan.graphs.items()}
 
 
-def first_state(deadline: float | None = None) -> State:
-    return State(scopes={ROOT: Scope(ROOT)}, deadline=deadline)
+def first_state(inputs: Parcel, deadline: float | None = None) -> State:
+    return State(scopes={ROOT: Scope(ROOT, item=[inputs])}, deadline=deadline)
 
 
 class Engine:
@@ -58,6 +58,10 @@ class Engine:
 
     def has_job(self, lane: Lane) -> bool:
         return bool(lane is Lane.BURST and self._chores) or self._next(lane) is not None
+
+    def next_node(self, lane: Lane) -> str | None:
+        candidate = self._next(lane)
+        return self.state.steps[candidate].node if isinstance(candidate, str) else candidate and candidate[1]
 
     def take(self, lane: Lane) -> jobs.Job | None:
         while True:
@@ -122,8 +126,6 @@ class Engine:
             case events.Cancelled() if not self.finished:
                 state.cancelled, state.paused = True, False
                 self._stop(ROOT)
-            case events.Aborted(failure) if not self.finished:
-                self._fail(ROOT, failure)
 
     # Handing out work
 
@@ -185,9 +187,11 @@ class Engine:
     def _start(self, key: str) -> jobs.RunStep:
         step = self.state.steps[key]
         step.phase, step.nudged = Phase.RUNNING, False
+        step.calls += 1
         return jobs.RunStep(
             step=key,
             node=step.node,
+            call=step.calls,
             graph=self._graph_of(step),
             scope=step.scope,
             depth=self.state.scopes[step.scope].depth,
@@ -195,7 +199,6 @@ class Engine:
             undo=step.undoes is not None,
             gate=self._gated(step),
             approved=step.approved,
-            after=step.reason,
             timed_out=step.timed_out,
             memo=step.memo,
             fan=step.fan,
@@ -207,7 +210,8 @@ class Engine:
         scope = wires.scope
         if not scope.opened:
             fan = None if scope.caller is None else self.state.steps[scope.caller].fan
-            return jobs.OpenScope(key, scope.graph, fan.inputs if fan else None, scope.item, scope.index)
+            inputs, item = (fan.inputs, scope.item) if fan else (scope.item, [])
+            return jobs.OpenScope(key, scope.graph, inputs, item, scope.index)
         if scope.stopped and scope.undo and not self.state.cancelled:
             return jobs.RecallUndo(key, [take_last(scope.undo)])
         for warning in () if scope.stopped else wires.leftovers():
@@ -342,6 +346,9 @@ class Engine:
             self._chores[key] = None
 
     def _closed(self, event: events.Closed) -> None:
+        if event.failure and not self.state.scopes[event.scope].stopped:
+            self._fail(event.scope, event.failure)  # It undoes its steps, and is then closed again.
+            return
         scope = self.state.scopes.pop(event.scope)
         del self._wires[event.scope]
         if scope.caller is None:

@@ -63,6 +63,7 @@ class Step:
     node: str
     phase: Phase
     args: ByWire = field(default_factory=dict)
+    calls: int = 0
     undoes: str | None = None
     """For a step that undoes another: the graph that its node is in, which may be a finished sub-graph."""
     approved: Parcels = field(default_factory=list)
@@ -89,6 +90,7 @@ class Scope:
     index: int = 0
     depth: int = 0
     item: Parcels = field(default_factory=list)
+    """Until it is opened: its item of a fan, or the run's inputs."""
     opened: bool = False
     queues: ByWire = field(default_factory=dict)
     last: ByWire = field(default_factory=dict)

@@ -27,6 +27,7 @@ class BlockSpec:
     supplies: frozenset[str] | None = None
     """For a block that runs a sub-graph: the sub-graph's inputs that the block itself fills."""
     sensitive: bool = False
+    takes_credential: bool = True
     takes_tools: bool = False
 
 

@@ -155,6 +155,8 @@ class _Compiler:
         for pin in sorted(action.with_.keys() - pins.keys()):
             hint = suggest(pin, pins, "Its inputs are")
             add((*at, "with", pin), "unknown-pin", f"{spec.id} has no input {shown(pin)}.", hint)
+        if action.credential and not spec.takes_credential:
+            add((*at, "credential"), "invalid-value", f"{spec.id} uses no credential.", 'Remove "credential".')
         constants = {pin: value for pin, value in action.with_.items() if pin in pins}
         for finding in spec.check(constants, wired):
             add((*at, "with", *finding.path), finding.code, finding.message, finding.hint)

@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from perdure.graph.paths import Path
@@ -58,10 +57,10 @@ def suggest(name: object, choices: Iterable[str], lead: str) -> str:
     return (f'Did you mean "{near[0]}"? ' if near else "") + f"{lead} {listed(choices)}."
 
 
-def findings(error: ValidationError, data: Json) -> Iterator[Finding]:
+def findings(errors: Iterable[ErrorDetails], data: Json) -> Iterator[Finding]:
     """One finding for each place in `data`, however many arms of a union refused it."""
     places: dict[Path, list[ErrorDetails]] = {}
-    for detail in error.errors(include_url=False):
+    for detail in errors:
         places.setdefault(_place(detail, data), []).append(detail)
     for path, details in places.items():
         wrong_kind = [detail for detail in details if detail["type"] in _EXPECTED]

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from perdure.graph.durations import Duration, PositiveDuration
 from perdure.graph.explain import mistake
@@ -21,6 +21,12 @@ def _slug(name: str) -> str:
     if not re.fullmatch(r"\w[\w. -]{0,99}", name) or name.endswith(" "):
         hint = 'Use up to 100 letters, digits, spaces, ".", "_" and "-", starting with a letter or digit.'
         raise mistake(f"{shown(name)} cannot be a name.", hint)
+    return name
+
+
+def _user_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.@+-]{0,199}", name):
+        raise mistake(f"{shown(name)} cannot be a user's name.", "Use a word without spaces, or an e-mail address.")
     return name
 
 
@@ -43,6 +49,7 @@ def _known_format(value: int) -> int:
 
 
 Name = Annotated[str, AfterValidator(_slug)]
+UserName = Annotated[str, AfterValidator(_user_name)]
 Credits = Annotated[float, Field(ge=0, le=MAX_CREDITS, allow_inf_nan=False)]
 _Empty = BeforeValidator(lambda value: {} if value is None else value)
 
@@ -84,12 +91,18 @@ class Approval(Part):
 
     title: str = Field(default="", max_length=1000, description="The question that the person sees.")
     editable: bool = Field(default=False, description="Whether the person may change the data before approving.")
-    approvers: list[str] = Field(
+    approvers: list[UserName] = Field(
         default=[], max_length=100, description="The users who may decide. If empty, any user of the workspace."
     )
     required: int = Field(default=1, ge=1, le=100, description="How many different users must approve.")
     timeout: Duration | None = Field(default=None, description="How long to wait. If unset, without end.")
     remind: PositiveDuration | None = Field(default=None, description="Log a reminder this often while waiting.")
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if 0 < len(set(self.approvers)) < self.required:
+            raise mistake(f"{self.required} approvals are required, but fewer approvers are named.", "Name more.")
+        return self
 
 
 class Action(Part):

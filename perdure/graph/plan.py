@@ -86,6 +86,10 @@ class Graph:
     keep_going: bool = False
     wait_for_review: bool = True
 
+    def actions(self) -> list[Node]:
+        """Its nodes, and their undos."""
+        return [action for node in self.nodes.values() for action in (node, node.undo) if action]
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -50,7 +50,7 @@ def shaped(data: Json, report: Report) -> model.Graph | None:
         try:
             return model.Graph.model_validate(data)
         except ValidationError as error:
-            found = list(findings(error, data))
+            found = list(findings(error.errors(), data))
         for finding in found:
             if not report.full and not any(part[: len(finding.path)] == finding.path for part in report.damaged):
                 report.add(finding.path, finding.code, finding.message, _hint(finding))

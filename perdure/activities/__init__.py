@@ -1,0 +1,1 @@
+"""The activities: they run blocks for the workflow, and keep the record."""

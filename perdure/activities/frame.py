@@ -1,0 +1,171 @@
+"""One call of one step, as far as it is the same in a burst and in an activity of its own."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import TypeAlias
+from uuid import UUID, uuid5
+
+from pydantic import TypeAdapter
+
+from perdure.activities.wiring import gather, scatter
+from perdure.blocks.block import Block
+from perdure.blocks.context import Context, World
+from perdure.blocks.failures import BlockError
+from perdure.blocks.registry import Registry
+from perdure.blocks.runner import Attempt, Yields, fill_templates
+from perdure.blocks.waits import AwaitSignal, CallAgain, RunGraph, Suspension
+from perdure.engine import jobs
+from perdure.engine.parcels import ByWire, Parcel, Parcels
+from perdure.engine.state import Fan, Note, Reason
+from perdure.graph.plan import ERROR, INPUTS, Node
+from perdure.graph.values import Json, digest, flaw
+from perdure.services.plans import Program
+from perdure.store.values import TooLarge, Values, decode, encode
+
+MAX_DEPTH = 16
+UNDO_ARGS = TypeAdapter(ByWire)
+
+Pins: TypeAlias = dict[str, Json]
+"""A step's inputs or outputs as its row holds them: an encoded parcel for each pin."""
+
+
+@dataclass(frozen=True)
+class RunView:
+    """What a step needs to know of its run."""
+
+    id: UUID
+    workspace: UUID
+    program: Program
+    registry: Registry
+    world: World
+    lineage: list[UUID]
+    redo: dict[str, Json]
+
+
+class Frame:
+    def __init__(self, run: RunView, job: jobs.RunStep, values: Values) -> None:
+        self.run, self.job, self.values = run, job, values
+        self.topology = run.program.graphs[job.graph]
+        self.graph = self.topology.graph
+        node = self.graph.nodes[job.node]
+        self.node: Node = node.undo if job.undo and node.undo else node
+        self.inputs: dict[str, Json] | None = None
+        self.key = str(uuid5(run.id, job.step))
+
+    @property
+    def block(self) -> type[Block]:
+        if (block := self.run.registry.blocks.get(self.node.block)) is None:
+            raise BlockError(f"The block {self.node.block} is not installed on this worker.", code="unknown-block")
+        return block
+
+    @contextmanager
+    def sized(self) -> Iterator[None]:
+        """A value past the limit fails the step, once."""
+        try:
+            yield
+        except TooLarge as error:
+            raise BlockError(f'"{self.job.node}" cannot go on. {error.message}', code=error.code) from None
+
+    async def prepare(self) -> Attempt:
+        """Raises a BlockError if the step cannot run with what it was given."""
+        ctx = Context(self.run.world, self.key)
+        with self.sized():
+            inputs = await self._inputs()
+            if reason := flaw(inputs):
+                raise BlockError(f"An input {reason}.", code="invalid-input")
+            self.inputs = inputs
+            if fan := self.job.fan:
+                ctx.memo = sorted((p.value for p in await self.values.open(fan.results)), key=lambda r: r["index"])
+            elif self.job.memo:
+                ctx.memo = await self.values.value(self.job.memo[0])
+        ctx.resumed, ctx.timed_out = bool(self.job.fan or self.job.memo or self.job.timed_out), self.job.timed_out
+        return Attempt(self.block, self.inputs, ctx)
+
+    async def _inputs(self) -> dict[str, Json]:
+        if self.job.approved:
+            return dict(await self.values.value(self.job.approved[0]))
+        inputs, wired = await gather(self.graph, self.node, self.job.args, self.values)
+        changed = self.run.redo.get(self.job.step, {}).get("with", {})
+        return await fill_templates(self.block, inputs | changed, wired | changed.keys(), self.run.world)
+
+    def fingerprint(self) -> str:
+        job = self.job
+        return digest([job.scope, job.node, self.node.block, job.gate, job.undo, self.inputs])[:32]
+
+    def pins(self, values: dict[str, Json]) -> Pins:
+        stored = self.values.light({pin: [Parcel(value)] for pin, value in values.items()})
+        return {pin: encode(parcels[0]) for pin, parcels in stored.items()}
+
+    def recorded_inputs(self) -> Pins | None:
+        try:
+            return None if self.inputs is None else self.pins(self.inputs)
+        except TooLarge:  # Each wire is within the limit, but what they add up to need not be.
+            return None
+
+    def done(self, yields: Yields) -> tuple[jobs.Done, Pins]:
+        """The outcome of a step that has succeeded, and its outputs for the record."""
+        streams = self.run.registry[self.node.block].streams if self.node.block in self.run.registry else ()
+        outputs: dict[str, Json] = {}
+        for pin, value in yields:
+            if pin in streams:
+                outputs.setdefault(pin, []).append(value)
+            else:
+                outputs[pin] = value
+        with self.sized():
+            return jobs.Done(self._send([*yields, (None, None)]), self._undo_entry(yields)), self.pins(outputs)
+
+    async def yields_of(self, outputs: Pins, values: Values) -> Yields:
+        """The reverse of `done`, for a step whose result is reused."""
+        streams = self.run.registry[self.node.block].streams if not self.job.gate else ()
+        whole = [(pin, await values.value(decode(entry))) for pin, entry in outputs.items()]
+        return [(pin, item) for pin, value in whole for item in (value if pin in streams else [value])]
+
+    def failed(self, error: BlockError) -> jobs.Failed:
+        note = Note(error.code, error.message, self.job.node)
+        return jobs.Failed(note, self._send([(ERROR, asdict(note))]))
+
+    def suspended(self, suspension: Suspension) -> jobs.Waiting | jobs.Spawned:
+        with self.sized():
+            return self._suspended(suspension)
+
+    def _suspended(self, suspension: Suspension) -> jobs.Waiting | jobs.Spawned:
+        match suspension:
+            case CallAgain():
+                return jobs.Waiting(
+                    Reason.TIMER, time.time() + suspension.seconds, memo=[self.values.parcel(suspension.memo)]
+                )
+            case AwaitSignal(name, seconds):
+                return jobs.Waiting(Reason.SIGNAL, None if seconds is None else time.time() + seconds, name)
+            case RunGraph(inputs, items, concurrency, skip_failures) if self.node.calls is not None:
+                if self.job.depth >= MAX_DEPTH:
+                    raise BlockError(f"Sub-graphs are nested more than {MAX_DEPTH} deep.", code="depth-limit")
+                parts = self.values.light({"inputs": [Parcel(inputs)], "items": [Parcel(item) for item in items or ()]})
+                each = None if items is None else parts["items"]
+                total = 1 if items is None else len(items)
+                return jobs.Spawned(Fan(self.node.calls, parts["inputs"], each, total, concurrency, skip_failures))
+        raise BlockError(f"{self.node.block} cannot wait in this way.", code="block-error")
+
+    def _send(self, yields: list[tuple[str | None, Json]]) -> ByWire:
+        if self.job.undo:
+            return {}
+        undo = self.node.undo.wires if self.node.undo else ()
+        wires = (index for index in self.topology.outgoing[self.job.node] if index not in undo)
+        return self.values.light(scatter(self.graph, wires, self.job.node, yields))
+
+    def _undo_entry(self, yields: Yields) -> Parcels:
+        """All that undoing this step will need, worked out now while its values are at hand."""
+        if self.job.undo or (undo := self.node.undo) is None:
+            return []
+        own = scatter(self.graph, undo.wires, self.job.node, [*yields, (INPUTS, self.inputs)])
+        args: ByWire = {}
+        for index in undo.wires:
+            wire, parcels = self.graph.wires[index], self.job.args.get(index, []) + own.get(index, [])
+            if not parcels and not wire.collect:
+                if wire.skip:
+                    return []
+                parcels = [Parcel(missing=f"{wire.sources[0].node}.{wire.sources[0].pin}, which the step did not give")]
+            args[index] = parcels
+        args_json = UNDO_ARGS.dump_python(self.values.light(args, 2000), mode="json", exclude_defaults=True)
+        return [Parcel({"step": self.job.step, "graph": self.job.graph, "node": self.job.node, "args": args_json})]

@@ -1,0 +1,324 @@
+"""One attempt of a step that runs as an activity of its own.
+
+Before the block runs, one transaction claims the attempt and holds its credits. Afterwards, one transaction records
+its result, charge and event. Whatever finds a claim that is not its own knows that an attempt was cut short.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import TypeAlias
+
+from perdure.activities import asking, reuse
+from perdure.activities.frame import Frame
+from perdure.blocks.failures import BlockError, TryAgain, Uncertain
+from perdure.blocks.runner import Attempt, Yields
+from perdure.blocks.waits import Suspension
+from perdure.engine import jobs
+from perdure.engine.state import Note, Reason
+from perdure.errors import Unavailable
+from perdure.services import credentials, records
+from perdure.services.platform import Platform
+from perdure.store import ledger
+from perdure.store.journal import Journal
+from perdure.store.tables import Step
+from perdure.store.values import decode
+from perdure.workflows.payloads import adapter
+
+MAX_INTERRUPTIONS = 25
+RECORD_PATIENCE = 3600
+"""How long a result is kept in memory while the database is away. Giving up means paying for it again."""
+HOLD_PATIENCE = 20
+CREDIT_RECHECK = 600
+
+
+@dataclass(frozen=True)
+class Again:
+    """Temporal is to try the step again after `delay` seconds."""
+
+    code: str
+    message: str
+    delay: float
+
+
+Verdict: TypeAlias = jobs.Outcome | Again
+_SUPERSEDED = Again("superseded", "Another attempt has taken over.", 0.1)
+_BUSY = Again("busy", "Other steps hold the credits that this one needs.", 1)
+
+
+class StepRun:
+    def __init__(self, platform: Platform, frame: Frame, spending: asyncio.Lock) -> None:
+        self._platform, self._frame, self._job, self._spending = platform, frame, frame.job, spending
+        self._id = frame.job.step + records.GATE * frame.job.gate
+        self._claim = secrets.token_hex(8)
+        self._hold_key = f"{frame.run.id}/{self._id}/{self._claim}"
+        self._attempt: Attempt | None = None
+        self._bound: int | None = 0
+        self.cancelling = False
+
+    async def run(self) -> Verdict:
+        try:
+            return await self._run()
+        except asyncio.CancelledError:
+            if not self.cancelling:  # The worker is stopping: leave the claim, as a crash would.
+                raise
+            return await self._write(self._cut_short)
+
+    async def _run(self) -> Verdict:
+        frame = self._frame
+        try:
+            attempt = self._attempt = await frame.prepare()
+            if self._job.gate or self._job.halted or attempt.effect == "pure":
+                return await self._write(self._admitted(self._ask))
+            if attempt.provider and (name := credentials.needed(frame.node, attempt.provider)):
+                attempt.sign_in(await credentials.for_step(self._platform, frame.run.workspace, name, attempt.provider))
+            self._bound = None if (most := await attempt.most_cost()) is None else ledger.micros(most)
+        except BlockError as error:
+            unfit = error
+
+            async def fail(journal: Journal, row: Step) -> Verdict:
+                return self._fail(journal, row, unfit)
+
+            return await self._write(self._admitted(fail))
+        if verdict := await self._begin_when_affordable():
+            return verdict
+        result: Yields | BlockError | Suspension
+        try:
+            result = await attempt.run(frame.node.timeout)
+        except (BlockError, Suspension) as raised:
+            result = raised
+        # A cancel must not come between an effect and its record.
+        recording = asyncio.ensure_future(self._write(lambda journal, row: self._record(journal, row, result)))
+        try:
+            return await asyncio.shield(recording)
+        except asyncio.CancelledError:
+            return await recording
+
+    async def _write(self, change: Callable[[Journal, Step], Awaitable[Verdict | None]]) -> Verdict:
+        verdict = await self._transact(change)
+        assert verdict is not None
+        return verdict
+
+    async def _transact(self, change: Callable[[Journal, Step], Awaitable[Verdict | None]]) -> Verdict | None:
+        deadline, run = time.monotonic() + RECORD_PATIENCE, self._frame.run
+        while True:
+            try:
+                async with self._platform.journal(run.workspace, run.id) as journal:
+                    row = await journal.step(self._id) or self._new_row(journal)
+                    verdict = await change(journal, row)
+                    if verdict is not None and not isinstance(verdict, Again):
+                        row.outcome = adapter(jobs.Outcome).dump_python(verdict, mode="json", exclude_defaults=True)
+                        row.outcome_call = self._job.call
+                    await self._frame.values.flush(journal.session)
+                    return verdict
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.25)
+
+    def _new_row(self, journal: Journal) -> Step:
+        frame, job = self._frame, self._job
+        row = Step(
+            run_id=frame.run.id,
+            id=self._id,
+            workspace_id=frame.run.workspace,
+            position=journal.log("step.started", self._id, job.node),
+            scope=job.scope,
+            node=job.node,
+            block="human.approve" if job.gate else frame.node.block,
+            inputs=frame.recorded_inputs(),
+        )
+        journal.session.add(row)
+        return row
+
+    def _recorded(self, row: Step) -> jobs.Outcome | None:
+        """What the workflow was told of this call, or of the step's end."""
+        if row.outcome is None or not (row.finished_at or row.outcome_call == self._job.call):
+            return None
+        outcome: jobs.Outcome = adapter(jobs.Outcome).validate_python(row.outcome)
+        # The end of its run can finish a step whose last word was a wait.
+        return jobs.Withdrawn("stopped") if row.finished_at and isinstance(outcome, jobs.Waiting) else outcome
+
+    # Before the block runs
+
+    def _admitted(
+        self, change: Callable[[Journal, Step], Awaitable[Verdict | None]]
+    ) -> Callable[[Journal, Step], Awaitable[Verdict | None]]:
+        async def admitted(journal: Journal, row: Step) -> Verdict | None:
+            return await self._settled(journal, row) or await change(journal, row)
+
+        return admitted
+
+    async def _settled(self, journal: Journal, row: Step) -> Verdict | None:
+        """The step's outcome, if the record already decides it."""
+        frame, run = self._frame, journal.run
+        if outcome := self._recorded(row):
+            return outcome
+        if row.outcome_call > self._job.call:
+            return _SUPERSEDED
+        if row.claim not in (None, self._claim):
+            row.claim, row.maybe_done, row.interruptions = None, True, row.interruptions + 1
+            await ledger.settle_orphans(journal.session, run, row.id)
+        action = row.resolution and row.resolution["action"]
+        if action == "done" and not row.finished_at:
+            return self._finish(journal, row, await journal.values.value(decode(row.resolution["yields"])))
+        if run.status == "cancelled" or run.finished_at or self._job.halted:
+            return await self._withdraw(journal, row)
+        if action == "fail":
+            return self._fail(
+                journal, row, BlockError(f"{row.resolution['by']} marked the step as failed.", code="marked-failed")
+            )
+        if row.fingerprint is None and self._attempt:
+            earlier = await reuse.predecessor(journal.session, frame, row.id)
+            row.fingerprint, row.effect = frame.fingerprint(), "pure" if self._job.gate else self._attempt.effect
+            row.idempotency_key = earlier.idempotency_key if earlier else frame.key
+            if earlier and earlier.status == "completed":
+                row.reused_from = earlier.run_id
+                values = self._platform.values(earlier.workspace_id, earlier.run_id, journal.session)
+                return self._finish(journal, row, await frame.yields_of(earlier.outputs, values))
+            row.maybe_done = earlier is not None
+        if row.maybe_done and row.effect == "once":
+            return self._wait(journal, row, Reason.OUTCOME_UNKNOWN)
+        if row.interruptions >= MAX_INTERRUPTIONS:
+            message = f"The step was cut short {MAX_INTERRUPTIONS} times. It may be what crashes the worker."
+            return self._fail(journal, row, BlockError(message, code="interrupted"))
+        return None
+
+    async def _begin_when_affordable(self) -> Verdict | None:
+        begin = self._admitted(self._begin)
+        if (verdict := await self._transact(begin)) is not _BUSY:
+            return verdict
+        deadline = time.monotonic() + HOLD_PATIENCE
+        async with self._spending:  # Of the steps of a run that wait for holds to settle, only the first asks.
+            while (verdict := await self._transact(begin)) is _BUSY and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        return verdict
+
+    async def _begin(self, journal: Journal, row: Step) -> Verdict | None:
+        run, session = journal.run, journal.session
+        assert self._attempt is not None
+        self._attempt.ctx.idempotency_key = str(row.idempotency_key)
+        if row.claim == self._claim:  # This transaction had committed, although its connection broke.
+            return None
+        if run.paused:
+            return jobs.Waiting(Reason.PAUSED, memo=self._job.memo)
+        if self._bound is None:
+            advice = "Set one with `perdure price MODEL INPUT OUTPUT`."
+            if run.budget is not None or (await ledger.account(session, run.workspace_id)).overage is not None:
+                message = f"The model has no known price, so it cannot run under a limit. {advice}"
+                return self._fail(journal, row, BlockError(message, code="unpriced-model"))
+            records.warn(
+                journal, Note("unpriced-model", f"The model has no known price and is not charged. {advice}", row.node)
+            )
+        elif self._bound and (refusal := await ledger.hold(session, run, row.id, self._hold_key, self._bound)):
+            if refusal is ledger.Refusal.BUSY:
+                return _BUSY
+            # A grant commits before it wakes anyone, so a step that waits for one also looks now and then.
+            recheck = time.time() + CREDIT_RECHECK if refusal is ledger.Refusal.CREDITS else None
+            return self._wait(journal, row, Reason(refusal.value), recheck, needs=self._bound / ledger.MICROS)
+        records.stir(row)
+        row.claim, row.attempts, run.parked = self._claim, row.attempts + 1, False
+        return None
+
+    async def _ask(self, journal: Journal, row: Step) -> Verdict:
+        assert self._attempt is not None
+        row.attempts = 1
+        try:
+            answer = await asking.ask(journal, row, self._frame, self._attempt)
+        except BlockError as error:
+            return self._fail(journal, row, error)
+        return answer if isinstance(answer, jobs.Waiting) else self._finish(journal, row, answer)
+
+    # After it
+
+    async def _record(self, journal: Journal, row: Step, result: Yields | BlockError | Suspension) -> Verdict:
+        await ledger.settle(journal.session, journal.run, row.id, self._hold_key, self._cost(result))
+        if isinstance(result, list) and row.status not in ("completed", "failed"):
+            if row.claim != self._claim:  # It was given up on, but its result is the truth.
+                journal.command("wake", step=self._job.step)
+            return self._finish(journal, row, result)
+        if row.claim != self._claim:
+            return (row.finished_at and self._recorded(row)) or _SUPERSEDED
+        row.claim = None
+        if isinstance(result, Suspension):
+            try:
+                outcome = self._frame.suspended(result)
+            except BlockError as error:
+                return self._fail(journal, row, error)
+            if isinstance(outcome, jobs.Waiting):
+                records.wait(journal, row, outcome.reason, datetime.fromtimestamp(outcome.deadline or 0, UTC))
+            return outcome
+        assert isinstance(result, BlockError)
+        return self._failed_attempt(journal, row, result)
+
+    def _failed_attempt(self, journal: Journal, row: Step, error: BlockError) -> Verdict:
+        retry = self._frame.node.retry
+        row.failures += 1
+        row.maybe_done |= isinstance(error, Uncertain)
+        row.error = asdict(Note(error.code, error.message, row.node))
+        if isinstance(error, Uncertain) and row.effect == "once":
+            return self._wait(journal, row, Reason.OUTCOME_UNKNOWN, error=row.error)
+        if not isinstance(error, TryAgain) or row.failures >= retry.attempts:
+            return self._fail(journal, row, error)
+        backoff = retry.delay * retry.backoff ** min(row.failures - 1, 100)
+        delay = max(min(backoff, retry.max_delay), error.after or 0)
+        journal.log("step.retrying", row.id, row.node, error=row.error, attempt=row.attempts, delay=delay)
+        return Again(error.code, error.message, delay)
+
+    def _cost(self, result: Yields | BlockError | Suspension) -> int | None:
+        """What the attempt cost; None if it may have been billed, but nobody knows how much."""
+        assert self._attempt is not None
+        if self._attempt.estimated:
+            return None
+        if self._attempt.charged is not None:
+            return ledger.micros(self._attempt.charged)
+        if isinstance(result, list):
+            return self._bound or 0
+        return None if isinstance(result, Uncertain) and not result.code.startswith("http-") else 0
+
+    async def _cut_short(self, journal: Journal, row: Step) -> Verdict:
+        await ledger.release(journal.session, journal.run, row.id, self._hold_key)
+        if row.claim == self._claim and self._attempt:
+            row.claim = None
+            row.maybe_done |= self._attempt.may_have_acted
+        return self._recorded(row) or await self._withdraw(journal, row)
+
+    # Outcomes
+
+    def _finish(self, journal: Journal, row: Step, yields: Yields) -> jobs.Outcome:
+        outcome: jobs.Outcome
+        try:
+            if self._job.gate:
+                outcome, row.outputs = (
+                    jobs.Cleared([self._frame.values.parcel(yields[0][1])]),
+                    self._frame.pins(dict(yields)),
+                )
+            else:
+                outcome, row.outputs = self._frame.done(yields)
+        except BlockError as error:
+            row.maybe_done = True
+            return self._fail(journal, row, error)
+        row.error = None
+        records.finish(journal, row, "completed", **({"reused": True} if row.reused_from else {}))
+        return outcome
+
+    def _fail(self, journal: Journal, row: Step, error: BlockError) -> jobs.Failed:
+        outcome = self._frame.failed(error)
+        row.error = asdict(outcome.error)
+        records.finish(journal, row, "failed", error=row.error)
+        return outcome
+
+    def _wait(
+        self, journal: Journal, row: Step, reason: Reason, deadline: float | None = None, **data: object
+    ) -> jobs.Waiting:
+        records.wait(journal, row, reason, **data)  # type: ignore[arg-type]
+        return jobs.Waiting(reason, deadline, memo=self._job.memo)
+
+    async def _withdraw(self, journal: Journal, row: Step) -> jobs.Withdrawn:
+        if row.finished_at is None:
+            await records.withdraw_approvals(journal, row.id)
+            records.abandon(journal, row)
+        return jobs.Withdrawn("stopped")

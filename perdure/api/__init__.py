@@ -1,0 +1,1 @@
+"""The HTTP API. Routes hold no SQL, and return views, never table rows."""

@@ -1,0 +1,91 @@
+"""A block's only way to the world. One is made for each attempt of a step."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import httpx2
+from pydantic import BaseModel, ConfigDict
+
+from perdure.blocks.confined import Confined
+from perdure.blocks.failures import BlockError
+from perdure.blocks.network import Network, Traffic
+from perdure.blocks.providers import Credential, Provider, as_credits
+from perdure.graph.values import Json
+from perdure.llm.prices import Price
+
+
+class File(BaseModel):
+    """A stored file, as it travels on wires. `ctx.read` gives its content."""
+
+    model_config = ConfigDict(json_schema_extra={"format": "file"})
+
+    file: str
+    name: str
+    size: int = 0
+
+
+class WorldError(Exception):
+    """The platform could not serve a block. That is no failure of the step, and uses up none of its attempts."""
+
+
+@dataclass(frozen=True)
+class World:
+    """What the platform lends to the blocks of one run."""
+
+    network: Network
+    confined: Confined
+    read_file: Callable[[str], Awaitable[bytes | None]]
+    own_price: Callable[[str], Awaitable[Price | None]]
+
+
+class Context:
+    def __init__(self, world: World, idempotency_key: str) -> None:
+        self.idempotency_key = idempotency_key
+        """The same on every attempt of this step, and on no other step."""
+        self.resumed = False
+        """Whether the block is being called again after a wait."""
+        self.memo: Json = None
+        self.timed_out = False
+        self.credential: Credential | None = None
+        self._world = world
+        self._provider: Provider | None = None
+        self._traffic = Traffic()
+        self._charged: Decimal | None = None
+        self._estimated = False
+        self._prices: dict[str, Price | None] = {}
+
+    @property
+    def api_key(self) -> str:
+        if self.credential is None:
+            raise BlockError("This block has no provider that takes a key.", code="missing-credential")
+        return self.credential.api_key
+
+    @cached_property
+    def http(self) -> httpx2.AsyncClient:
+        """Refuses private addresses. Let its errors rise: they are sorted into retries and failures for you."""
+        return self._world.network.client(self._traffic, self.credential.base_url if self.credential else None)
+
+    @cached_property
+    def client(self) -> Any:
+        """What the provider's client factory makes."""
+        if self._provider is None or self._provider.client is None:
+            raise BlockError("This block has no provider with a client factory.", code="block-error")
+        return self._provider.client(self.credential or Credential("", self._provider.name), self.http)
+
+    async def read(self, file: File) -> bytes:
+        if (content := await self._world.read_file(file.file)) is None:
+            raise BlockError(f'The file "{file.name}" is not stored in this workspace.', code="missing-file")
+        return content
+
+    async def own_price(self, model: str) -> Price | None:
+        """The workspace's own price for a model, as it was when this attempt first asked."""
+        if model not in self._prices:
+            self._prices[model] = await self._world.own_price(model)
+        return self._prices[model]
+
+    def charge(self, credits: float | Decimal) -> None:
+        """Reports what the attempt really cost. Without this, a successful step costs all that was held for it."""
+        self._charged = (self._charged or 0) + as_credits(credits)

@@ -1,0 +1,170 @@
+"""Runs one attempt of a block: inputs are checked before it starts, and each yield as it comes.
+
+Whatever goes wrong leaves as a BlockError that names the pin at fault and holds no secret.
+"""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Set
+from decimal import Decimal
+from typing import Annotated, Any
+
+import httpx2
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+
+from perdure.blocks.block import Block, Effect
+from perdure.blocks.context import Context, World, WorldError
+from perdure.blocks.failures import MAX_MESSAGE, BlockError, TryAgain, Uncertain
+from perdure.blocks.network import failure_of
+from perdure.blocks.providers import Credential
+from perdure.blocks.secrets import Redactor
+from perdure.blocks.spec import spec_of
+from perdure.blocks.waits import CallAgain
+from perdure.graph.explain import findings, suggest
+from perdure.graph.paths import show
+from perdure.graph.values import Json, flaw
+
+MAX_YIELDS = 2_000_000
+
+Yields = list[tuple[str, Json]]
+
+_log = logging.getLogger(__name__)
+
+
+async def fill_templates(block: type[Block], inputs: dict[str, Json], wired: Set[str], world: World) -> dict[str, Json]:
+    """The inputs with `values` filled into the templates. Wired text is data, and stays as it is."""
+    values = inputs.get("values", {})
+    filled = dict(inputs)
+    for pin in sorted(spec_of(block).templates - wired) if isinstance(values, dict) else ():
+        if isinstance(inputs.get(pin), str):
+            filled[pin] = await world.confined.render(pin, inputs[pin], values)
+    return filled
+
+
+def check_inputs(block: type[Block], inputs: Json) -> Any:
+    try:
+        return block.Input.model_validate_json(to_json(inputs), strict=True)
+    except ValidationError as error:
+        raise BlockError(_explained("input", error, inputs), code="invalid-input") from None
+
+
+def check_output(block: type[Block], pin: str, value: Any) -> Json:
+    if (adapter := _pins(block.Output).get(pin)) is None:
+        hint = suggest(pin, _pins(block.Output), "Its outputs are")
+        raise BlockError(f'{block.id} has no output "{pin}". {hint}', code="invalid-output")
+    try:
+        plain = value if flaw(value) is None else to_jsonable_python(value)
+        if reason := plain is not value and flaw(plain):
+            raise BlockError(f'The output "{pin}" {reason}.', code="invalid-output")
+        if adapter is not _ANYTHING:
+            adapter.validate_json(to_json({pin: plain}), strict=True)
+    except ValidationError as error:
+        raise BlockError(_explained("output", error, {pin: plain}), code="invalid-output") from None
+    except (PydanticSerializationError, ValueError) as error:
+        raise BlockError(f'The output "{pin}" is not JSON: {error}.', code="invalid-output") from None
+    return plain
+
+
+class Attempt:
+    def __init__(self, block: type[Block], inputs: dict[str, Json], ctx: Context) -> None:
+        self.block, self.ctx = block, ctx
+        self.args = check_inputs(block, inputs)
+        self._instance = block()
+        self._redact = Redactor()
+        self.effect: Effect = "pure" if block.effect == "pure" else self._instance.effect_of(self.args)
+        self.provider = ctx._provider = block.provider_of(inputs)
+        ctx._traffic.fresh = self.effect == "once"
+
+    def sign_in(self, credential: Credential) -> None:
+        self.ctx.credential, self._redact = credential, Redactor(credential.api_key)
+
+    async def most_cost(self) -> Decimal | None:
+        return await self._instance.most_cost(self.args, self.ctx)
+
+    @property
+    def charged(self) -> Decimal | None:
+        """What the block says that it cost; None if it did not say."""
+        return self.ctx._charged
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the block knows that it was billed, but not how much."""
+        return self.ctx._estimated
+
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether an attempt that was stopped midway may have had its effect. Only `ctx.http` can tell that not."""
+        return "http" not in vars(self.ctx) or self.ctx._traffic.changes > 0
+
+    async def run(self, timeout: float) -> Yields:
+        """Raises a BlockError or a Suspension."""
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await self._yields()
+        except CallAgain as again:
+            if reason := flaw(again.memo):
+                raise BlockError(f"The memo {reason}.", code="invalid-output") from None
+            raise CallAgain(again.seconds, self._redact(again.memo)) from None
+        except WorldError:
+            raise
+        except Exception as error:
+            late = Uncertain(f"The step did not finish within its timeout of {timeout:g}s.", code="timeout")
+            raise self._safe(late if limit.expired() else self._sorted(error)) from None
+
+    async def _yields(self) -> Yields:
+        streams, seen = spec_of(self.block).streams, set()
+        yields: Yields = []
+        async for pin, value in self._instance.run(self.args, self.ctx):
+            if pin in seen and pin not in streams:
+                raise BlockError(f'The output "{pin}" was yielded twice, but is no Stream.', code="invalid-output")
+            seen.add(pin)
+            yields.append((pin, self._redact(check_output(self.block, pin, value))))
+            if len(yields) > MAX_YIELDS:
+                raise BlockError(f"The step yields more than {MAX_YIELDS:,} values.", code="too-large")
+            if len(yields) % 500 == 0:
+                await asyncio.sleep(0)
+        return yields
+
+    def _sorted(self, error: Exception) -> BlockError:
+        if isinstance(error, BlockError):
+            return error
+        if isinstance(error, httpx2.HTTPError):
+            return failure_of(error)
+        _log.error("%s raised:\n%s", self.block.id, self._redact("".join(traceback.format_exception(error))))
+        return Uncertain(f"{self.block.id} raised {type(error).__name__}: {error}", code="block-error")
+
+    def _safe(self, failure: BlockError) -> BlockError:
+        """The failure as it may be recorded, and as it must be treated."""
+        message = self._redact(failure.message).encode(errors="replace").decode()
+        message = message if len(message) <= MAX_MESSAGE else message[:MAX_MESSAGE] + "…"
+        if self.effect == "once" and self.ctx._traffic.changes:  # Whatever failed afterwards, something went out.
+            return Uncertain(message, code=failure.code)
+        if isinstance(failure, TryAgain):
+            return type(failure)(message, code=failure.code, after=failure.after)
+        return BlockError(message, code=failure.code)
+
+
+def _explained(side: str, error: ValidationError, data: Json) -> str:
+    return " ".join(
+        f'The {side} "{show(found.path)}": {found.message}' if found.path else f"{found.message} {found.hint}"
+        for found in list(findings(error.errors(), data))[:5]
+    )
+
+
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
+_checks: dict[type[BaseModel], dict[str, TypeAdapter[Any]]] = {}
+
+
+def _pins(outputs: type[BaseModel]) -> dict[str, TypeAdapter[Any]]:
+    """For each pin, what checks `{pin: value}`, so that a finding's path starts with the pin."""
+    if outputs not in _checks:
+        outputs.model_rebuild()
+        _checks[outputs] = {field.alias or name: _check(field) for name, field in outputs.model_fields.items()}
+    return _checks[outputs]
+
+
+def _check(field: Any) -> TypeAdapter[Any]:
+    kind: Any = Annotated[field.annotation, None, *field.metadata]
+    return _ANYTHING if field.annotation is Any else TypeAdapter(dict[str, kind])

@@ -1,0 +1,124 @@
+"""What a person can do to a run in progress. Each is committed first, and reaches the workflow through the outbox."""
+
+from typing import Literal
+from uuid import UUID
+
+from sqlmodel import col, select
+
+from perdure.blocks.failures import BlockError
+from perdure.blocks.runner import check_output
+from perdure.engine.state import Reason
+from perdure.errors import Conflict, Invalid, NotFound
+from perdure.graph.values import Json
+from perdure.services import outbox, records
+from perdure.services.access import Caller
+from perdure.services.platform import Platform
+from perdure.store import ledger
+from perdure.store.tables import Event, Run, now
+from perdure.store.values import encode
+from perdure.workflows.payloads import adapter
+
+
+def _check_live(run: Run) -> None:
+    if run.finished_at or run.status == "cancelled":
+        raise Conflict(f"The run has ended: it is {run.status}.", code="run-ended")
+
+
+async def cancel(platform: Platform, caller: Caller, run_id: UUID, *, force: bool = False) -> Run:
+    """From this commit on, no step begins and no approval can be decided. `force` does not wait for a worker."""
+    async with platform.journal(caller.workspace, run_id) as journal:
+        run = journal.run
+        if run.status != "cancelled":
+            _check_live(run)
+            run.status = "cancelled"
+            journal.log("run.cancelling", by=caller.name)
+            await records.withdraw_approvals(journal)
+            journal.post(outbox.CANCEL)
+        if force and run.finished_at is None:
+            await records.close(journal, "cancelled", [])
+            journal.post(outbox.TERMINATE)
+    return run
+
+
+async def set_paused(platform: Platform, caller: Caller, run_id: UUID, paused: bool) -> Run:
+    async with platform.journal(caller.workspace, run_id) as journal:
+        _check_live(run := journal.run)
+        if run.paused != paused:
+            run.paused = paused
+            journal.log("run.paused" if paused else "run.resumed", by=caller.name)
+            journal.command("pause" if paused else "resume")
+    return run
+
+
+async def send_signal(
+    platform: Platform, caller: Caller, run_id: UUID, name: str, payload: Json, key: str | None
+) -> Run:
+    """The same `key` again sends nothing."""
+    async with platform.journal(caller.workspace, run_id) as journal:
+        sent = select(Event.id).where(Event.run_id == run_id, Event.type == "run.signalled")
+        if key and (await journal.session.exec(sent.where(col(Event.data)["key"].as_string() == key).limit(1))).first():
+            return journal.run
+        _check_live(journal.run)
+        parcel = journal.values.parcel(payload)
+        journal.log("run.signalled", signal=name, by=caller.name, key=key)
+        journal.command("signal", name=name, payload=adapter(type(parcel)).dump_python(parcel, exclude_defaults=True))
+    return journal.run
+
+
+async def set_budget(platform: Platform, caller: Caller, run_id: UUID, credits: float | None) -> Run:
+    async with platform.journal(caller.workspace, run_id) as journal:
+        _check_live(run := journal.run)
+        budget = None if credits is None else ledger.micros(credits)
+        if budget is not None and budget < run.cost + run.held:
+            raise Conflict(f"The run has spent or holds {(run.cost + run.held) / ledger.MICROS:g} credits. Give more.")
+        run.budget = budget
+        journal.log("run.budget", budget=credits, by=caller.name)
+        await records.wake_spenders(journal)
+    return run
+
+
+async def resolve(
+    platform: Platform,
+    caller: Caller,
+    run_id: UUID,
+    step_id: str,
+    action: Literal["retry", "done", "fail"],
+    outputs: dict[str, Json],
+) -> Run:
+    """Says what became of a step of unknown outcome."""
+    if outputs and action != "done":
+        raise Invalid('"outputs" goes only with the action "done".')
+    async with platform.journal(caller.workspace, run_id) as journal:
+        if (step := await journal.step(step_id)) is None:
+            raise NotFound("step", step_id)
+        if step.reason != Reason.OUTCOME_UNKNOWN:
+            if step.resolution and step.resolution["action"] == action:
+                return journal.run
+            if earlier := step.resolution:
+                raise Conflict(f"{earlier['by']} already chose {earlier['action']} for this step at {earlier['at']}.")
+            _check_live(journal.run)
+            raise Conflict(f"Step {step_id} is {step.status}; only a step of unknown outcome can be resolved.")
+        _check_live(journal.run)
+        yields = _yields(platform, step.block, outputs)
+        step.resolution = {"action": action, "by": caller.name, "at": now().isoformat()}
+        step.resolution["yields"] = encode(journal.values.parcel(yields))
+        step.maybe_done = action == "done"
+        records.stir(step)
+        journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
+        journal.command("wake", step=step.id)
+    return journal.run
+
+
+def _yields(platform: Platform, block_id: str, outputs: dict[str, Json]) -> list[list[Json]]:
+    if outputs and block_id not in platform.registry:
+        raise Invalid(f"The block {block_id} is not installed, so its outputs cannot be checked.")
+    yields = []
+    for pin, given in outputs.items():
+        many = pin in platform.registry[block_id].streams and isinstance(given, list)
+        try:
+            yields += [
+                [pin, check_output(platform.registry.blocks[block_id], pin, v)] for v in (given if many else [given])
+            ]
+        except BlockError as error:
+            raise Invalid(error.message) from None
+    return yields

@@ -1,0 +1,44 @@
+"""One process's connections to the three services, and the transaction on a run that nearly every use case needs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from uuid import UUID
+from weakref import WeakValueDictionary
+
+from temporalio.client import Client
+
+from perdure.blocks.registry import Registry
+from perdure.services.outbox import Relay
+from perdure.services.plans import Plans
+from perdure.settings import Settings
+from perdure.store import journal
+from perdure.store.database import Database, Session
+from perdure.store.journal import Journal
+from perdure.store.notices import Notices
+from perdure.store.values import ChunkCache, Values
+from perdure.store.vault import Vault
+
+
+class Platform:
+    def __init__(self, settings: Settings, database: Database, temporal: Client, registry: Registry) -> None:
+        self.settings, self.database, self.temporal, self.registry = settings, database, temporal, registry
+        self.vault = Vault(settings.vault_url, settings.vault_token)
+        self.notices = Notices(database)
+        self.plans = Plans(database, registry)
+        self.relay = Relay(database, temporal, self.plans)
+        self._chunks = ChunkCache()
+        self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+
+    def values(self, workspace: UUID, run: UUID, session: Session | None = None) -> Values:
+        return Values(session or self.database, self._chunks, workspace, run)
+
+    @asynccontextmanager
+    async def journal(self, workspace: UUID, run: UUID) -> AsyncIterator[Journal]:
+        # Queuing here, not at the row's lock, keeps one wide run from taking every connection of the pool.
+        async with self._turns.setdefault(run, asyncio.Lock()), self.database.transaction() as session:
+            entry = Journal(session, await journal.lock(session, workspace, run), self.values(workspace, run, session))
+            yield entry
+            await entry.flush()
+        if entry.posted:
+            self.relay.send_soon(run)

@@ -1,0 +1,84 @@
+"""Changes to a run's record that both the API and the activities make. Each runs inside the run's journal."""
+
+from dataclasses import asdict
+from datetime import datetime
+
+from sqlmodel import col, update
+
+from perdure.engine.state import Note, Reason
+from perdure.graph.values import Json
+from perdure.store import ledger
+from perdure.store.journal import Journal
+from perdure.store.tables import Approval, Step, now
+
+GATE = ":approval"
+"""Ends the id of the step that asks for the approval of another's inputs."""
+MAX_WARNINGS = 200
+
+
+def wait(journal: Journal, step: Step, reason: Reason, until: datetime | None = None, **data: Json) -> None:
+    if step.reason != reason:
+        step.since = now()
+        journal.log("step.waiting", step.id, step.node, reason=reason.value, **data)
+    step.status = reason.value if reason is Reason.OUTCOME_UNKNOWN else "waiting"
+    step.reason, step.until = reason.value, until
+
+
+def stir(step: Step) -> None:
+    """Its wait is over, although no worker may have it yet."""
+    step.status, step.reason, step.since, step.until = "running", None, None, None
+
+
+def finish(journal: Journal, step: Step, status: str, **data: Json) -> None:
+    stir(step)
+    step.status, step.claim, step.finished_at = status, None, now()
+    journal.log(f"step.{status}", step.id, step.node, **data)
+
+
+def abandon(journal: Journal, step: Step) -> None:
+    """Ends a step that the run no longer waits for, without hiding that it may have had its effect."""
+    step.maybe_done |= step.claim is not None
+    if step.maybe_done and step.effect == "once":
+        finish(journal, step, Reason.OUTCOME_UNKNOWN.value)
+        warn(journal, Note("outcome-unknown", f"Step {step.id} may or may not have had its effect.", step.node))
+    else:
+        finish(journal, step, "cancelled")
+
+
+def warn(journal: Journal, note: Note) -> None:
+    warnings = journal.run.warnings
+    if asdict(note) not in warnings and len(warnings) < MAX_WARNINGS:
+        journal.run.warnings = [*warnings, asdict(note)]
+
+
+async def wake_spenders(journal: Journal) -> None:
+    """Lets the steps that wait for budget or credit try again."""
+    for step in await journal.open_steps():
+        if step.reason in (Reason.BUDGET, Reason.CREDITS):
+            stir(step)
+    journal.command("wake")
+
+
+async def withdraw_approvals(journal: Journal, step: str | None = None) -> None:
+    pending = update(Approval).where(col(Approval.run_id) == journal.run.id, col(Approval.status) == "pending")
+    pending = pending if step is None else pending.where(col(Approval.step) == step)
+    withdrawn = pending.values(status="withdrawn", decided_at=now())
+    for approval, its_step, node in await journal.session.exec(
+        withdrawn.returning(col(Approval.id), col(Approval.step), col(Approval.node))
+    ):
+        journal.log("approval.withdrawn", its_step, node, approval=str(approval))
+
+
+async def close(journal: Journal, status: str, errors: list[Note], *, tidy: bool = True) -> None:
+    """Ends a run's record. `tidy` may be false only if no step can be open."""
+    run = journal.run
+    if tidy:
+        await withdraw_approvals(journal)
+        for step in await journal.open_steps():
+            abandon(journal, step)
+    await ledger.settle_orphans(journal.session, run)
+    if run.status != "cancelled":
+        run.status = status
+    run.errors = [asdict(error) for error in errors]
+    run.parked, run.paused, run.finished_at = False, False, now()
+    journal.log(f"run.{run.status}")

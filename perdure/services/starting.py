@@ -1,0 +1,179 @@
+"""Starts runs and retries. A run that is accepted will happen; of one that is refused, nothing is stored."""
+
+import base64
+import binascii
+import time
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from sqlalchemy import func
+from sqlmodel import col, select
+
+from perdure.engine import snapshot
+from perdure.engine.scheduler import first_state
+from perdure.errors import Conflict, Invalid, Problem
+from perdure.graph.explain import listed, suggest
+from perdure.graph.inputs import MAX_FILE_BYTES, bind
+from perdure.graph.paths import show
+from perdure.graph.plan import ROOT
+from perdure.graph.values import Json, digest, flaw
+from perdure.services import credentials, graphs, outbox, records, runs
+from perdure.services.access import Caller
+from perdure.services.plans import Program
+from perdure.services.platform import Platform
+from perdure.store import blobs, ledger
+from perdure.store.database import Session
+from perdure.store.journal import Journal
+from perdure.store.tables import Outbox, Run, Step
+from perdure.store.values import decode, encode
+
+
+@dataclass(frozen=True)
+class Order:
+    graph: str
+    version: int | None = None
+    inputs: dict[str, Json] = field(default_factory=dict)
+    budget: float | None = None
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a retry does differently."""
+
+    version: int | None = None
+    inputs: dict[str, Json] = field(default_factory=dict)
+    budget: float | None = None
+    step: str | None = None
+    step_inputs: dict[str, Json] = field(default_factory=dict)
+
+
+async def start(platform: Platform, caller: Caller, order: Order, key: str | None = None) -> Run:
+    """The same `key` again gives the same run."""
+    version = await graphs.version_of(platform, caller.workspace, order.graph, order.version)
+    program = await platform.plans.of_version(caller.workspace, order.graph, version)
+    budget = program.budget if order.budget is None else order.budget
+    run = Run(
+        workspace_id=caller.workspace,
+        graph=order.graph,
+        version=version,
+        plan=program.ref,
+        budget=None if budget is None else ledger.micros(budget),
+        idempotency_key=key,
+        request_digest=None if key is None else digest(vars(order)),
+        started_by=caller.name,
+    )
+    return await _accept(platform, run, program, order.inputs)
+
+
+async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Changes) -> Run:
+    """A run has at most one retry, so that two can never both repeat what is left of its work."""
+    old = await runs.get(platform, caller.workspace, run_id)
+    if old.finished_at is None:
+        raise Conflict("The run has not ended. Wait for it, or cancel it first.")
+    if changes.version is None:
+        program = await platform.plans.load(caller.workspace, old.plan)
+    else:
+        version = await graphs.version_of(platform, caller.workspace, old.graph, changes.version)
+        program = await platform.plans.of_version(caller.workspace, old.graph, version)
+    run = Run(
+        workspace_id=caller.workspace,
+        graph=old.graph,
+        version=changes.version or old.version,
+        plan=program.ref,
+        budget=old.budget if changes.budget is None else ledger.micros(changes.budget),
+        request_digest=digest(vars(changes)),
+        retry_of=old.id,
+        lineage=[str(old.id), *old.lineage],
+        redo=old.redo,
+        started_by=caller.name,
+    )
+    if changes.step is not None:
+        step = await _chosen_step(platform, old, changes.step, changes.step_inputs)
+        kept = old.redo.get(step, {}).get("with", {})
+        run.redo = {**old.redo, step: {"since": str(run.id), "with": kept | changes.step_inputs}}
+    elif changes.step_inputs:
+        raise Invalid('"with" changes the inputs of one step. Name that step in "from".')
+    before = await platform.values(old.workspace_id, old.id).value(decode(old.inputs))
+    inputs = {name: value for name, value in before.items() if name in program.plan.graphs[ROOT].inputs}
+    return await _accept(platform, run, program, inputs | changes.inputs)
+
+
+async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str, Json]) -> str:
+    """The id of the step that a retry runs afresh, given its id or, if it fired once, its node."""
+    query = select(Step).where(Step.run_id == run.id, (Step.id == name) | (Step.node == name), Step.status != "skipped")
+    own = query.where(~col(Step.id).endswith(":undo")).order_by(col(Step.position)).limit(6)
+    async with platform.database.transaction() as session:
+        steps = {step.id.removesuffix(records.GATE): step for step in await session.exec(own)}
+    if len(steps) != 1:
+        hint = f"Name one of {listed(steps, 'or')}." if steps else f"`perdure show {run.id}` lists them."
+        raise Invalid(f'The run has {"several steps" if steps else "no step"} called "{name}". {hint}')
+    step_id, step = steps.popitem()
+    if step.block in platform.registry and not step.id.endswith(records.GATE):
+        pins = platform.registry[step.block].inputs["properties"]
+        for pin in inputs.keys() - pins.keys():
+            raise Invalid(f'{step.block} has no input "{pin}". {suggest(pin, pins, "Its inputs are")}')
+    return step_id
+
+
+async def _accept(platform: Platform, run: Run, program: Program, given: dict[str, Json]) -> Run:
+    declared = program.plan.graphs[ROOT].inputs
+    inputs, problems = bind(declared, given)
+    if problems:
+        raise Invalid(" ".join(f"{problem.message} {problem.hint}" for problem in problems), problems=problems)
+    if reason := flaw(inputs):
+        raise Invalid(f"The inputs' object {reason}.")
+    await credentials.check_plan(platform, run.workspace_id, program.plan)
+    async with platform.database.transaction() as session:
+        if earlier := await _same_request(session, run):
+            return earlier
+        for name, value in inputs.items():
+            if declared[name].type == "file" and value is not None:
+                inputs[name] = await _stored_file(session, run.workspace_id, name, value)
+        journal = Journal(session, run, platform.values(run.workspace_id, run.id, session))
+        parcel = journal.values.parcel(inputs)
+        run.inputs = encode(parcel)
+        journal.log("run.queued", by=run.started_by)
+        session.add(run)
+        await journal.flush()
+        deadline = None if program.plan.timeout is None else time.time() + program.plan.timeout
+        body = {
+            "plan": program.ref,
+            "version": run.version,
+            "is_retry": run.retry_of is not None,
+            "state": snapshot.dump(first_state(parcel, deadline)),
+        }
+        session.add(row := Outbox(run_id=run.id, workspace_id=run.workspace_id, kind=outbox.START, body=body))
+    platform.relay.send_soon(run.id, row)
+    return run
+
+
+async def _same_request(session: Session, run: Run) -> Run | None:
+    if run.retry_of is None and run.idempotency_key is None:
+        return None
+    same = Run.retry_of == run.retry_of if run.retry_of else Run.idempotency_key == run.idempotency_key
+    await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"run/{run.retry_of or run.idempotency_key}"))))
+    earlier = (await session.exec(select(Run).where(Run.workspace_id == run.workspace_id, same))).first()
+    if earlier and earlier.request_digest != run.request_digest:
+        if run.retry_of:
+            raise Conflict(f"The run was already retried, with other changes, as {earlier.id}. Retry that run instead.")
+        raise Conflict(f"This Idempotency-Key started run {earlier.id} with another request. Use a new key.")
+    return earlier
+
+
+async def _stored_file(session: Session, workspace: UUID, name: str, value: dict[str, Json]) -> dict[str, Json]:
+    try:
+        if "base64" in value:
+            content: bytes | None = base64.b64decode(value["base64"], validate=True)
+        else:
+            content = await blobs.get(session, workspace, str(value["file"]))
+    except (binascii.Error, TypeError, ValueError):
+        content = None
+    if content is None or len(content) > MAX_FILE_BYTES:
+        fault = (
+            f"is larger than {MAX_FILE_BYTES // 10**6} MB" if content else "is neither valid base64 nor a stored file"
+        )
+        message = f'The file in the input "{name}" {fault}.'
+        raise Invalid(
+            message, problems=[Problem("invalid-value", show(("inputs", name)), message, "Give another file.")]
+        )
+    return {"file": await blobs.put(session, workspace, content), "name": value["name"], "size": len(content)}

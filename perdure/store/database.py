@@ -1,0 +1,105 @@
+"""Connections to PostgreSQL, and the schema's migrations."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+import asyncpg
+from pydantic_core import from_json, to_json
+from sqlalchemy import Connection, exc, text
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlmodel.ext.asyncio.session import AsyncSession
+
+from perdure.errors import Invalid, Unavailable
+
+Session: TypeAlias = AsyncSession
+
+SCHEMA_VERSION = "0001"
+_MIGRATION_LOCK = 0x7065_7264
+_PASSING_STATES = ("08", "40", "53", "57")  # Connection, rolled back, out of resources, shutting down.
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether an error says that the database is away, rather than that a statement is wrong."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError | socket.gaierror | exc.TimeoutError | asyncpg.ConnectionDoesNotExistError):
+            return True
+        if (
+            getattr(cause, "connection_invalidated", False)
+            or str(getattr(cause, "sqlstate", ""))[:2] in _PASSING_STATES
+        ):
+            return True
+        if isinstance(cause, asyncpg.InterfaceError) and "closed" in str(cause):
+            return True
+        cause = cause.__cause__
+    return False
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self._url = url.replace("postgresql+asyncpg://", "postgresql://", 1)
+        self.engine = create_async_engine(
+            "postgresql+asyncpg://",
+            async_creator=self.connect,
+            pool_size=10,
+            max_overflow=10,
+            pool_use_lifo=True,
+            hide_parameters=True,
+            json_serializer=lambda value: to_json(value).decode(),
+            json_deserializer=from_json,
+        )
+
+    async def connect(self) -> "asyncpg.Connection[asyncpg.Record]":
+        # A worker that freezes inside a transaction must not keep a run locked.
+        return await asyncpg.connect(
+            self._url, timeout=10, server_settings={"idle_in_transaction_session_timeout": "60s"}
+        )
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Session]:
+        """Commits if the block ends normally. Raises Unavailable if the database is away."""
+        try:
+            async with AsyncSession(self.engine, expire_on_commit=False) as session, session.begin():
+                yield session
+        except Exception as error:
+            if is_outage(error):
+                raise Unavailable("PostgreSQL cannot be reached. Try again shortly.", code="database-down") from error
+            raise
+
+    async def migrate(self, patience: float = 60) -> None:
+        """Waits for the database, and brings its schema up to date. Several processes may do so at once."""
+        deadline = asyncio.get_running_loop().time() + patience
+        while True:
+            try:
+                async with self.engine.begin() as connection:
+                    await connection.run_sync(_upgrade)
+                return
+            except Exception as error:
+                if isinstance(error, Invalid):
+                    raise
+                absent = isinstance(getattr(error, "orig", error), asyncpg.InvalidCatalogNameError)
+                if not (is_outage(error) or absent) or asyncio.get_running_loop().time() > deadline:
+                    raise Unavailable(f"PostgreSQL cannot be used: {error}. Check PERDURE_DATABASE_URL.") from error
+                await asyncio.sleep(0.1)
+
+    async def close(self) -> None:
+        await self.engine.dispose()
+
+
+def _upgrade(connection: Connection) -> None:
+    connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+    if connection.scalar(text("SELECT to_regclass('alembic_version')")):
+        found = connection.scalar(text("SELECT version_num FROM alembic_version"))
+        if found == SCHEMA_VERSION:
+            return
+        if found and found > SCHEMA_VERSION:
+            raise Invalid(f"The database has schema {found}, which is newer than this Perdure knows. Upgrade Perdure.")
+    from alembic import command, config  # Slow to import, and seldom needed.
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    command.upgrade(settings, "head")

@@ -1,0 +1,70 @@
+"""A transaction on one run. It holds the run's row locked, so the events of a run are numbered without gaps, in
+the order in which they commit, and whatever it reads of the run (a cancel, its budget) stays true until it ends."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from sqlalchemy import insert
+from sqlmodel import col, select
+
+from perdure.errors import NotFound
+from perdure.graph.values import Json
+from perdure.store.database import Session
+from perdure.store.tables import Event, Outbox, Run, Step, now
+from perdure.store.values import Values
+
+CHANNEL = "perdure_runs"
+"""A trigger sends a run's id here whenever its row changes."""
+
+_ADD_EVENTS = insert(Event)
+
+
+async def lock(session: Session, workspace: UUID, run_id: UUID) -> Run:
+    """Another workspace's run is reported exactly like a missing one."""
+    query = select(Run).where(Run.id == run_id, Run.workspace_id == workspace).with_for_update(key_share=True)
+    if (run := (await session.exec(query)).first()) is None:
+        raise NotFound("run", run_id)
+    return run
+
+
+class Journal:
+    def __init__(self, session: Session, run: Run, values: Values) -> None:
+        self.session, self.run, self.values = session, run, values
+        self.posted = False
+        self._events: list[dict[str, Json]] = []
+
+    def log(self, type: str, step: str | None = None, node: str | None = None, **data: Json) -> int:
+        """Adds an event, and gives its number."""
+        run = self.run
+        run.events += 1
+        self._events.append(
+            {"run_id": run.id, "workspace_id": run.workspace_id, "id": run.events, "type": type}
+            | {"step": step, "node": node, "data": data or None, "at": now()}
+        )
+        return run.events
+
+    def post(self, kind: str, body: Json = None) -> None:
+        """Leaves a message for the workflow. It is sent once this transaction commits, and after any crash."""
+        self.session.add(Outbox(run_id=self.run.id, workspace_id=self.run.workspace_id, kind=kind, body=body))
+        self.posted = True
+
+    def command(self, kind: str, signal: str = "command", **body: Json) -> None:
+        """Posts a signal that the workflow applies exactly once, in order."""
+        self.run.commands += 1
+        self.run.parked = False
+        self.post(signal, {"seq": self.run.commands, "kind": kind, **body})
+
+    async def step(self, step_id: str) -> Step | None:
+        return await self.session.get(Step, (self.run.id, step_id))
+
+    async def open_steps(self) -> Sequence[Step]:
+        query = select(Step).where(Step.run_id == self.run.id, col(Step.finished_at).is_(None))
+        return (await self.session.exec(query.order_by(col(Step.position)))).all()
+
+    async def flush(self) -> None:
+        if self._events:
+            self.run.updated_at = now()
+            await self.session.flush()
+            await (await self.session.connection()).execute(_ADD_EVENTS, self._events)
+            self._events = []
+        await self.values.flush(self.session)
