@@ -78,7 +78,7 @@ class RunGraph:
     @workflow.signal(name=messages.DECISION)
     def decision(self, body: Any = None, *_: Any) -> None:
         """From the API, news of a decision. From anyone else, a proposal: the approval's row has the last word."""
-        if isinstance(body, dict) and "seq" in body:
+        if isinstance(body, dict) and "seq" in body and "approve" not in body:
             self.command(body)
         else:
             self._launch(calls.propose(Proposal(self._run, body)))
@@ -89,6 +89,8 @@ class RunGraph:
             command: Command = adapter(Command).validate_python(body)
             if command.seq > self._applied:
                 self._early[command.seq] = command
+            elif command.kind == "wake":  # Harmless to repeat, and a copy sent by hand must not swallow the real one.
+                self._inbox.append(_event(command))
         while due := self._early.pop(self._applied + 1, None):
             self._applied += 1
             self._inbox.append(_event(due))

@@ -1,0 +1,37 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.stack import Stack  # noqa: E402
+from tests.support.standin import StandIn  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shared_stack(tmp_path_factory):
+    stack = Stack(tmp_path_factory.mktemp("home"))
+    try:
+        yield stack
+    finally:
+        stack.installation.down()
+
+
+@pytest.fixture
+def stack(shared_stack):
+    """Real Temporal, PostgreSQL and Vault, and the server, shared by all tests."""
+    shared_stack.up()
+    return shared_stack
+
+
+@pytest.fixture
+def ada(stack):
+    """The owner of a workspace that no other test uses."""
+    user = stack.user()
+    yield user
+    user.close()
+
+
+@pytest.fixture
+def standin():
+    server = StandIn()
+    yield server
+    server.close()

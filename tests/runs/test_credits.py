@@ -1,0 +1,125 @@
+import threading
+
+import pytest
+
+from tests.support.stack import eventually, graph
+from tests.support.standin import Held, Reply, completion
+
+GENERATE = (
+    "nodes: {write: {block: ai.generate, with: {model: $model, prompt: Go, max_tokens: 50}, retry: {delay: 10ms}}}"
+)
+MODEL = "openai/gpt-5-mini"
+BOUND = 7.1
+
+
+def test_a_retried_block_of_a_plugin_is_charged_once(ada, standin):
+    ada.post("/credits/grants", {"credits": 10})
+    ada.put("/credentials/websearch", {"provider": "websearch", "api_key": "search-key"})
+    run = ada.run(
+        graph(
+            """
+        nodes: {search: {block: acme.search, with: {url: $url, query: tidal power}, retry: {delay: 10ms}}}
+        outputs: {titles: {source: search.hit.title, collect: true}, count: search.count}
+    """,
+            url=standin.on("/search", Reply(503), ["tides", "waves"]),
+        )
+    )
+
+    assert run["outputs"] == {"titles": ["tides", "waves"], "count": 2}
+    assert [call.headers["x-key"] for call in standin.calls()] == ["search-key"] * 2
+    assert ada.ledger() == [("grant", 10), ("hold", 2), ("release", 2), ("hold", 2), ("settle", 2)]
+    assert (ada.get("/credits")["balance"], ada.steps(run)[0]["cost"]) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("replies", "error", "cost"),
+    [
+        ([Reply(500), Reply(429), completion("ok")], None, 3),
+        ([completion(""), completion("ok")], None, 6),
+        ([completion("ok", tokens=None)], None, BOUND),
+        ([completion("ok", tokens=(-5, 1))], None, BOUND),
+        ([completion("ok", tokens=(2000, 0))], None, 20),
+        ([Reply(400)], "http-400", 0),
+        ([completion("half", finish="length")], "cut-off", 3),
+        ([completion(None, refusal="No.")], "model-refused", 3),
+    ],
+    ids=["errors", "empty", "no usage", "absurd usage", "above the bound", "400", "cut off", "refused"],
+)
+def test_a_model_call_costs_what_was_billed(ada, standin, replies, error, cost):
+    ada.with_model(standin, *replies)
+    run = ada.run(graph(GENERATE, model=MODEL))
+
+    assert ([found["code"] for found in run["errors"]], len(standin.calls())) == ([error] * bool(error), len(replies))
+    assert (run["cost"], ada.get("/credits")["held"]) == (cost, 0)
+
+
+def test_an_attempt_lost_in_a_crash_is_charged_in_full_as_an_estimate(stack, ada, standin):
+    ada.with_model(standin, Held(), completion("ok"))
+    run = ada.start(graph(GENERATE, model=MODEL))
+    eventually(standin.calls)
+    stack.kill("server")
+
+    assert ada.wait(run)["status"] == "completed"
+    assert ada.ledger() == [("hold", BOUND), ("settle?", BOUND), ("hold", BOUND), ("settle", 3), ("release", 4.1)]
+
+
+def test_an_unpriced_model_runs_with_a_warning_but_not_under_a_budget(ada, standin):
+    ada.with_model(standin, completion("ok"))
+    document = graph(GENERATE, model="openai/not-in-any-list")
+
+    assert ([error["code"] for error in ada.run(document, budget=100)["errors"]], standin.calls()) == (
+        ["unpriced-model"],
+        [],
+    )
+    assert [warning["code"] for warning in ada.run(document)["warnings"]] == ["unpriced-model"]
+
+
+SHOPPING = """
+    nodes: {all: {block: flow.each, with: {items: $items, graph: buy, concurrency: 30}}}
+    graphs: {buy: {inputs: {item: any}, nodes: {buy: {block: acme.buy, with: {url: $url}, from: {item: inputs.item}}}}}
+"""
+
+
+class Till:
+    """Answers that each purchase cost 4 credits, and notes the most that could have been owed at any moment."""
+
+    def __init__(self):
+        self.open = self.paid = self.most = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, call):
+        with self._lock:
+            self.open += 1
+            self.most = max(self.most, self.paid + 10 * self.open)
+        threading.Event().wait(0.03)
+        with self._lock:
+            self.open, self.paid = self.open - 1, self.paid + 4
+        return 4
+
+
+def test_a_budget_holds_across_a_fan_out_and_the_run_goes_on_after_a_raise(ada, standin):
+    till = Till()
+    run = ada.start(graph(SHOPPING, items=list(range(30)), url=standin.on("/buy", till)), budget=50)
+    eventually(lambda: len(ada.read(run)["waiting_for"]) == 19)
+
+    assert {wait["reason"] for wait in ada.read(run)["waiting_for"]} == {"budget"}
+    assert (ada.read(run)["cost"], till.most) == (44, 50)
+    assert ada.raw("POST", f"/runs/{run['id']}/budget", json={"budget": 43}).status_code == 409
+    ada.act(run, "budget", {"budget": 130})
+    assert (ada.ended(run)["cost"], sorted(call.json for call in standin.calls())) == (120, list(range(30)))
+
+
+def test_a_run_waits_for_credit_and_goes_on_after_a_grant(ada, standin):
+    ada.put("/credits/overage", {"overage": 0})
+    run = ada.run(graph(SHOPPING, items=[1], url=standin.on("/buy", 4)))
+    assert ([wait["reason"] for wait in run["waiting_for"]], standin.calls()) == (["credits"], [])
+    for _ in range(2):
+        ada.raw("POST", "/credits/grants", json={"credits": 10}, headers={"Idempotency-Key": "top-up"})
+
+    assert (ada.wait(run)["status"], ada.get("/credits")["balance"]) == ("completed", 6)
+
+
+def test_a_graph_can_set_its_own_budget(ada, standin):
+    run = ada.run(graph(SHOPPING, items=[1], url=standin.on("/buy", 4)) | {"settings": {"budget": 9.5}})
+
+    assert (run["budget"], run["waiting_for"][0]["reason"]) == (9.5, "budget")

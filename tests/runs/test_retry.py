@@ -1,0 +1,169 @@
+import pytest
+
+from perdure.errors import PerdureError
+from tests.support.stack import graph
+from tests.support.standin import Reply, completion
+
+CHAIN = """
+    inputs: {topic: {default: tides}}
+    nodes:
+      write:
+        block: ai.generate
+        with: {model: openai/gpt-5-mini, prompt: "On {{ topic }}"}
+        from: {values.topic: inputs.topic}
+      one: {block: http.request, with: {method: POST, url: $one}, from: {body: write.text}}
+      two: {block: http.request, with: {method: POST, url: $two, idempotent: true}, after: one, retry: {attempts: 1}}
+    outputs: {two: two.body}
+"""
+
+
+def failing_chain(ada, standin, *second):
+    ada.with_model(standin, completion("text"))
+    return graph(CHAIN, one=standin.on("/one", "ok"), two=standin.on("/two", *second))
+
+
+def counts(standin):
+    return [len(standin.calls(path)) for path in ("/v1/chat/completions", "/one", "/two")]
+
+
+def test_a_retry_sent_twice_runs_only_the_failed_step_once(ada, standin):
+    first = ada.run(failing_chain(ada, standin, Reply(400), "fixed"))
+    second, again = ada.act(first, "retry"), ada.act(first, "retry")
+    second = ada.wait(second)
+
+    assert (again["id"], second["retry_of"], ada.read(first)["retried_by"]) == (second["id"], first["id"], second["id"])
+    assert (second["outputs"], counts(standin)) == ({"two": "fixed"}, [1, 1, 2])
+    assert (first["cost"], second["cost"], ada.get("/credits")["spent"]) == (3, 0, 3)
+    assert [step["reused_from"] for step in ada.steps(second)] == [first["id"], first["id"], None]
+    with pytest.raises(PerdureError, match=f"already retried, with other changes, as {second['id']}"):
+        ada.act(first, "retry", {"from": "write"})
+
+
+@pytest.mark.parametrize(("failure", "distinct_keys"), [(400, 2), (503, 1)])
+def test_a_step_keeps_its_key_unless_it_was_definitely_refused(ada, standin, failure, distinct_keys):
+    ada.wait(ada.act(ada.run(failing_chain(ada, standin, Reply(failure), "fixed")), "retry"))
+
+    assert len({call.headers["idempotency-key"] for call in standin.calls("/two")}) == distinct_keys
+
+
+def test_a_retry_of_a_retry_still_reuses_the_first_run(ada, standin):
+    run = ada.run(failing_chain(ada, standin, Reply(400), Reply(400), "fixed"))
+    for _ in range(2):
+        run = ada.wait(ada.act(run, "retry"))
+
+    assert (run["status"], counts(standin)) == ("completed", [1, 1, 3])
+
+
+def test_a_changed_input_redoes_only_the_steps_whose_inputs_change(ada, standin):
+    first = ada.run(failing_chain(ada, standin, Reply(400), "fixed"))
+    second = ada.wait(ada.act(first, "retry", {"inputs": {"topic": "waves"}}))
+
+    assert (second["inputs"], counts(standin)) == ({"topic": "waves"}, [2, 1, 2])
+
+
+def test_a_chosen_step_runs_with_a_changed_value_which_later_retries_keep(ada, standin):
+    run = ada.run(failing_chain(ada, standin, Reply(400), Reply(400), "fixed"))
+    run = ada.wait(ada.act(run, "retry", {"from": "one", "with": {"body": "{{ by hand }}"}}))
+    run = ada.wait(ada.act(run, "retry"))
+
+    assert (run["status"], [call.body for call in standin.calls("/one")]) == ("completed", [b"text", b"{{ by hand }}"])
+
+
+def test_a_retry_can_move_to_a_newer_version(ada, standin):
+    document = failing_chain(ada, standin, Reply(404))
+    first = ada.run(document)
+    document["nodes"]["two"]["with"]["url"] = standin.on("/new", "moved")
+    version = ada.post("/graphs", document)["version"]
+    second = ada.wait(ada.act(first, "retry", {"version": version}))
+
+    assert (second["version"], second["outputs"], counts(standin)) == (2, {"two": "moved"}, [1, 1, 1])
+
+
+def test_an_approval_is_reused_for_the_same_data_and_never_for_other_data(ada, standin):
+    ada.with_model(standin, completion({"amount": 50}), completion({"amount": 500}))
+    run = ada.run(
+        graph(
+            """
+        nodes:
+          triage: {block: ai.extract, with: {model: openai/gpt-5-mini, prompt: Go, fields: {amount: number}}}
+          ask: {block: human.approve, with: {editable: true}, from: {data: triage.data}}
+          pay: {block: http.request, with: {method: POST, url: $url}, from: {body: ask.approved}}
+    """,
+            url=standin.on("/pay", Reply(400), "ok"),
+        )
+    )
+    ada.decide(ada.pending(run)[0], data={"amount": 40})
+    run = ada.wait(ada.act(ada.wait(run), "retry"))
+    assert run["status"] == "completed"
+
+    run = ada.wait(ada.act(run, "retry", {"from": "triage"}))
+
+    assert [approval["data"] for approval in ada.approvals(run)] == [{"amount": 500}]
+    assert [call.json for call in standin.calls("/pay")] == [{"amount": 40}] * 2
+
+
+def test_finished_waits_and_guards_are_not_waited_for_again(ada, standin):
+    run = ada.start(
+        graph(
+            """
+        nodes:
+          news: {block: flow.wait, with: {signal: news}}
+          pay: {block: http.request, with: {method: POST, url: $url}, from: {body: news.payload}, approval: true}
+    """,
+            url=standin.on("/pay", Reply(400), "ok"),
+        )
+    )
+    ada.act(run, "signals/news", {"n": 1})
+    ada.decide(ada.pending(run)[0])
+    run = ada.wait(ada.act(ada.wait(run), "retry"))
+
+    assert (run["status"], [call.json for call in standin.calls()]) == ("completed", [{"n": 1}] * 2)
+
+
+def test_steps_with_equal_inputs_are_each_reused_once(ada, standin):
+    run = ada.run(
+        graph(
+            """
+        inputs: {items: list}
+        nodes:
+          walk: {block: flow.iterate, from: {items: inputs.items}}
+          send: {block: http.request, with: {method: POST, url: $url}, from: {body: walk.item}}
+    """,
+            url=standin.on("/send", "ok"),
+        ),
+        {"items": ["a", "a", "b"]},
+    )
+    ada.wait(ada.act(run, "retry", {"inputs": {"items": ["b", "a", "a", "a"]}}))
+
+    assert sorted(call.body for call in standin.calls()) == [b"a", b"a", b"a", b"b"]
+
+
+def test_steps_inside_a_call_that_was_undone_run_again(ada, standin):
+    run = ada.run(
+        graph(
+            """
+        nodes:
+          book: {block: flow.call, with: {graph: book}, undo: {block: flow.call, with: {graph: unbook}}}
+          charge: {block: http.request, with: {method: POST, url: $charge}, after: book}
+        graphs:
+          book: {nodes: {send: {block: http.request, with: {method: POST, url: $book}}}}
+          unbook: {nodes: {send: {block: http.request, with: {method: POST, url: $unbook}}}}
+    """,
+            book=standin.on("/book", 1),
+            unbook=standin.on("/unbook", 1),
+            charge=standin.on("/charge", Reply(402)),
+        )
+    )
+    ada.wait(ada.act(run, "retry"))
+
+    assert [call.path for call in standin.calls()] == ["/book", "/charge", "/unbook"] * 2
+
+
+def test_a_bad_retry_is_refused_and_starts_nothing(ada, standin):
+    waiting = ada.run(graph("nodes: {ask: {block: human.approve}}"))
+    failed = ada.run(failing_chain(ada, standin, Reply(400)))
+    refusals = [(waiting, {}), (failed, {"from": "nope"}), (failed, {"with": {"a": 1}}), (failed, {"version": 9})]
+    refusals += [(failed, {"from": "one", "with": {"bodi": 1}}), (failed, {"inputs": {"topik": 1}})]
+
+    codes = [ada.raw("POST", f"/runs/{run['id']}/retry", json=body).status_code for run, body in refusals]
+    assert (codes, len(list(ada.items("/runs")))) == ([409, 422, 422, 404, 422, 422], 2)
