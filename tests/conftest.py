@@ -2,8 +2,15 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import histories  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
 from tests.support.standin import StandIn  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record-histories", action="store_true", help="Store marked tests' histories that are not stored yet."
+    )
 
 
 @pytest.fixture(scope="session")
@@ -23,10 +30,12 @@ def stack(shared_stack):
 
 
 @pytest.fixture
-def ada(stack):
+def ada(stack, request):
     """The owner of a workspace that no other test uses."""
     user = stack.user()
     yield user
+    if mark := request.node.get_closest_marker("history"):
+        histories.replay_runs(stack, user, mark.args[0], record=request.config.getoption("--record-histories"))
     user.close()
 
 

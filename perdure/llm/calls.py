@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+from types import ModuleType
 
 import httpx2
 
@@ -9,9 +10,14 @@ from perdure.llm.exchange import Endpoint, Reply, Request
 from perdure.llm.providers import PROVIDERS
 
 
+async def load_sdk(model: str) -> ModuleType:
+    """Takes a second or two the first time, and so is worth doing before any credit is held."""
+    protocol = PROVIDERS[model.partition("/")[0]].protocol
+    return await asyncio.to_thread(importlib.import_module, f"perdure.llm.{protocol}")
+
+
 async def complete(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient) -> Reply:
-    provider = PROVIDERS[request.model.partition("/")[0]]
-    sdk = await asyncio.to_thread(importlib.import_module, f"perdure.llm.{provider.protocol}")
+    sdk = await load_sdk(request.model)
     try:
         reply: Reply = await sdk.send(request, endpoint, http)
     except sdk.StatusError as error:

@@ -80,7 +80,7 @@ async def settled(platform: Platform, workspace: UUID, run_id: UUID, seconds: fl
     """
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
-    with platform.notices.watch(run_id) as change:
+    with platform.notices.watch(run_id, only_idle=True) as change:
         while True:
             async with platform.database.transaction() as session:
                 run = await _owned(session, workspace, run_id)

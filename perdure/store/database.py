@@ -1,7 +1,6 @@
 """Connections to PostgreSQL, and the schema's migrations."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -26,7 +25,7 @@ def is_outage(error: BaseException) -> bool:
     """Whether an error says that the database is away, rather than that a statement is wrong."""
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, OSError | socket.gaierror | exc.TimeoutError | asyncpg.ConnectionDoesNotExistError):
+        if isinstance(cause, OSError | exc.TimeoutError | asyncpg.ConnectionDoesNotExistError):
             return True
         if (
             getattr(cause, "connection_invalidated", False)
@@ -86,18 +85,27 @@ class Database:
                     raise Unavailable(f"PostgreSQL cannot be used: {error}. Check PERDURE_DATABASE_URL.") from error
                 await asyncio.sleep(0.1)
 
+    async def schema_version(self) -> str | None:
+        async with self.transaction() as session:
+            return await (await session.connection()).run_sync(_version)
+
     async def close(self) -> None:
         await self.engine.dispose()
 
 
+def _version(connection: Connection) -> str | None:
+    if not connection.scalar(text("SELECT to_regclass('alembic_version')")):
+        return None
+    found: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    if found and found > SCHEMA_VERSION:
+        raise Invalid(f"The database has schema {found}, which is newer than this Perdure knows. Upgrade Perdure.")
+    return found
+
+
 def _upgrade(connection: Connection) -> None:
     connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
-    if connection.scalar(text("SELECT to_regclass('alembic_version')")):
-        found = connection.scalar(text("SELECT version_num FROM alembic_version"))
-        if found == SCHEMA_VERSION:
-            return
-        if found and found > SCHEMA_VERSION:
-            raise Invalid(f"The database has schema {found}, which is newer than this Perdure knows. Upgrade Perdure.")
+    if _version(connection) == SCHEMA_VERSION:
+        return
     from alembic import command, config  # Slow to import, and seldom needed.
 
     settings = config.Config(attributes={"connection": connection})

@@ -14,7 +14,7 @@ from perdure.store.tables import Event, Outbox, Run, Step, now
 from perdure.store.values import Values
 
 CHANNEL = "perdure_runs"
-"""A trigger sends a run's id here whenever its row changes."""
+"""A trigger sends a run's id here whenever its row changes, followed by " idle" if it is parked, paused or ended."""
 
 _ADD_EVENTS = insert(Event)
 

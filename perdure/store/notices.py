@@ -15,8 +15,8 @@ POLL_SECONDS = 1
 
 
 class Change:
-    def __init__(self) -> None:
-        self.event = asyncio.Event()
+    def __init__(self, only_idle: bool) -> None:
+        self.event, self.only_idle = asyncio.Event(), only_idle
 
     async def wait(self, seconds: float = POLL_SECONDS) -> None:
         with suppress(TimeoutError):
@@ -34,12 +34,13 @@ class Notices:
         """Tells every reader to finish, so that the process can stop."""
         self.closing = True
         for run in self._readers:
-            self._heard(None, 0, CHANNEL, run)
+            self._heard(None, 0, CHANNEL, f"{run} idle")
 
     @contextmanager
-    def watch(self, run: UUID) -> Iterator[Change]:
+    def watch(self, run: UUID, *, only_idle: bool = False) -> Iterator[Change]:
+        """With `only_idle`, a change counts only if it leaves the run parked, paused or ended."""
         readers = self._readers.setdefault(str(run), set())
-        readers.add(change := Change())
+        readers.add(change := Change(only_idle))
         try:
             yield change
         finally:
@@ -63,6 +64,8 @@ class Notices:
         finally:
             connection.terminate()
 
-    def _heard(self, _connection: object, _pid: int, _channel: str, run: object) -> None:
-        for change in self._readers.get(str(run), ()):
-            change.event.set()
+    def _heard(self, _connection: object, _pid: int, _channel: str, notice: object) -> None:
+        run, _, idle = str(notice).partition(" ")
+        for change in self._readers.get(run, ()):
+            if idle or not change.only_idle:
+                change.event.set()

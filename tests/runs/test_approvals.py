@@ -127,6 +127,7 @@ def test_an_edit_that_does_not_fit_is_refused_and_decides_nothing(ada, standin, 
     assert ada.approvals(run) == [approval]
 
 
+@pytest.mark.history("expiry")
 def test_expiry_is_a_branch_and_a_late_answer_is_refused(ada):
     run = ada.start(
         graph("""
@@ -189,6 +190,7 @@ FAN = """
 """
 
 
+@pytest.mark.history("nested-approvals")
 def test_each_answer_in_a_fan_out_reaches_its_own_item(ada):
     run = ada.start(graph(FAN, width=4))
     for approval in sorted(ada.pending(run, 4), key=lambda approval: -approval["data"]):
@@ -216,6 +218,7 @@ GUARDED = """
 """
 
 
+@pytest.mark.history("guard")
 def test_a_guarded_step_runs_with_exactly_the_inputs_that_were_approved(ada, standin):
     run = ada.run(graph(GUARDED, url=standin.on("/pay", "ok")))
     [approval] = ada.pending(run)
@@ -270,6 +273,7 @@ def test_reviews_can_be_waived_but_a_guard_cannot(ada, standin):
     assert ada.run(graph(GUARDED, url=standin.url) | waived)["status"] == "waiting"
 
 
+@pytest.mark.history("withdrawal")
 def test_a_failure_elsewhere_withdraws_the_approval(ada):
     run = ada.run(
         graph("""
@@ -287,6 +291,7 @@ def test_a_failure_elsewhere_withdraws_the_approval(ada):
         ada.decide(approval)
 
 
+@pytest.mark.history("operator-signal")
 def test_an_operator_decides_by_signal_and_a_malformed_one_harms_nothing(stack, ada, standin):
     run = ada.run(asking(standin, editable=True))
     for arguments in ([], ["yes"], [{"approve": "yes"}, 2], [{"approve": True, "data": 5}], [{"seq": "x"}]):

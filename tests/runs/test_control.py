@@ -22,6 +22,7 @@ WAITS = """
 """
 
 
+@pytest.mark.history("signals")
 def test_signals_that_come_early_are_kept_in_order_and_a_repeat_counts_once(ada):
     run = ada.start(graph(WAITS))
     assert ada.waiting(run, "signal")["node"] == "gate"
@@ -51,6 +52,7 @@ def test_a_sleeping_run_says_what_it_waits_for_and_until_when(ada):
     assert [found["id"] for found in ada.items("/runs", status="waiting")] == [run["id"]]
 
 
+@pytest.mark.history("pause")
 def test_a_paused_run_finishes_its_running_step_and_starts_no_other(ada, standin):
     held = Held("one")
     run = ada.start(
@@ -74,6 +76,7 @@ def test_a_paused_run_finishes_its_running_step_and_starts_no_other(ada, standin
     assert ada.wait(run)["status"] == "completed"
 
 
+@pytest.mark.history("deadline")
 def test_a_run_past_its_deadline_fails_and_undoes(ada, standin):
     run = ada.start(
         graph(
@@ -91,6 +94,7 @@ def test_a_run_past_its_deadline_fails_and_undoes(ada, standin):
     assert (len(standin.calls()), ada.approvals(run)) == (1, [])
 
 
+@pytest.mark.history("cancel")
 def test_a_cancel_reaches_sub_graphs_open_requests_holds_and_approvals(stack, ada, standin):
     ada.with_model(standin, *[completion("quick")] * 50, Held())
     run = ada.start(
@@ -132,6 +136,7 @@ def test_a_write_that_a_cancel_cuts_off_is_marked_unknown(ada, standin):
     assert len(standin.calls()) == 1
 
 
+@pytest.mark.history("checkpoints")
 def test_an_endless_pure_loop_can_be_cancelled_and_lets_others_run(ada):
     run = ada.start(
         graph("""
@@ -143,6 +148,7 @@ def test_an_endless_pure_loop_can_be_cancelled_and_lets_others_run(ada):
     )
     try:
         assert ada.run(graph("nodes: {other: {block: flow.value}}"))["status"] == "completed"
+        eventually(lambda: ada.stack.sql("SELECT bursts > 12 FROM runs WHERE id = $1", run["id"])[0][0])
     finally:
         ada.act(run, "cancel")
     assert ada.ended(run)["status"] == "cancelled"
@@ -232,3 +238,19 @@ def test_the_record_follows_what_an_operator_does_in_temporal(stack, ada, action
     stack.temporal(lambda client: getattr(client.get_workflow_handle(run["id"]), action)())
 
     assert (ada.ended(run)["status"], ada.approvals(run)) == (status, [])
+
+
+@pytest.mark.history("burst-fallback")
+def test_pure_steps_wait_out_an_outage_of_the_database(stack, ada):
+    run = ada.start(graph("nodes: {w: {block: flow.wait, with: {signal: go}}}\noutputs: {it: w.payload}"))
+    ada.waiting(run, "signal")
+
+    async def retrying(client):
+        return (await client.get_workflow_handle(run["id"]).describe()).raw_description.pending_activities
+
+    with stack.frozen("supervisor"):
+        stack.kill("postgres", wait=False)
+        stack.signal(run, "command", {"seq": 1, "kind": "signal", "name": "go", "payload": {"value": 1}})
+        eventually(lambda: stack.temporal(retrying))
+
+    assert ada.ended(run)["outputs"] == {"it": 1}

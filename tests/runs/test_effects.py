@@ -28,6 +28,7 @@ def test_an_idempotent_write_is_retried_with_one_key_that_no_other_step_has(ada,
     assert len(set(keys(standin))) == 2
 
 
+@pytest.mark.history("failed-attempts")
 def test_a_step_fails_when_its_own_attempts_are_used_up(stack, ada, standin):
     run = ada.run(request(standin.on("/x", Reply(500, b"boom")), "GET", {"retry": {"attempts": 4, "delay": "10ms"}}))
 
@@ -96,6 +97,7 @@ def test_a_person_resolves_an_unknown_outcome_once(ada, standin, body, status, o
     assert (run["status"], run["outputs"], len(standin.calls())) == (status, outputs, calls)
 
 
+@pytest.mark.history("crash-and-unknown-outcome")
 def test_a_worker_killed_mid_write_repeats_only_what_is_safe_to_repeat(stack, ada, standin):
     safe = ada.start(request(standin.on("/safe", Held(), "paid"), idempotent=True, node={"retry": {"attempts": 1}}))
     unsafe = ada.start(request(standin.on("/unsafe", Held(), "paid")))
@@ -122,6 +124,7 @@ def test_a_block_that_never_returns_times_out(ada):
     assert ([error["code"] for error in run["errors"]], ada.steps(run)[0]["attempts"]) == (["timeout"], 2)
 
 
+@pytest.mark.history("polling")
 def test_a_block_that_polls_waits_on_timers_and_starts_its_job_once(stack, ada, standin):
     standin.on("/jobs", "job-1")
     standin.on("/result", None, None, "ready")
@@ -170,6 +173,7 @@ def test_a_failure_undoes_the_finished_steps_newest_first(ada, standin):
     ]
 
 
+@pytest.mark.history("undo-and-retry")
 def test_a_retry_does_again_what_was_undone(ada, standin):
     first = ada.run(saga(standin))
     second = ada.wait(ada.act(first, "retry"))

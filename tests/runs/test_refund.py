@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.stack import ROOT, eventually, graph
 from tests.support.standin import Held, completion
 
@@ -48,6 +50,7 @@ def test_a_small_refund_asks_nobody(ada, standin):
     assert standin.calls("/refunds")[0].json == {"order": "A-7", "amount": 5}
 
 
+@pytest.mark.history("refund")
 def test_the_history_reads_like_the_graph_and_holds_no_secret(stack, ada, standin):
     document = refund(ada, standin, completion({"order": "A-7", "amount": 50}), lambda call: {"echo": call.headers})
     run = ada.run(document, {"ticket": "x"})

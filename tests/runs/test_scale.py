@@ -4,6 +4,8 @@ import random
 import threading
 import time
 
+import pytest
+
 from tests.support.stack import eventually, graph
 from tests.support.standin import Reply
 
@@ -107,6 +109,7 @@ def test_stored_graphs_call_stored_graphs_at_the_version_named(ada):
     )
 
 
+@pytest.mark.history("large-value")
 def test_a_large_value_crosses_every_kind_of_step_by_reference_and_is_stored_few_times(stack, ada, standin):
     text = random.Random(1).randbytes(2_500_000).hex()
     run = ada.start(
@@ -167,6 +170,7 @@ def test_a_long_stream_and_a_long_loop_keep_their_order_in_a_small_history(stack
     assert sum(event.ByteSize() for event in stack.histories(run)[0].events) < 200_000
 
 
+@pytest.mark.history("rollover")
 def test_a_run_rolls_its_history_over_and_keeps_its_values_waits_and_commands(stack, ada, standin):
     pad = "x" * 25_000
     run = ada.start(

@@ -112,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         query = parse_qs(url.query, keep_blank_values=True)
         reply = self.server.standin.answer(Call(self.command, url.path, query, headers, body, self.connection))
-        if reply is DROP:
+        if reply.status == DROP.status:
             return
         raw = isinstance(reply.body, bytes)
         content = reply.body if raw else json.dumps(reply.body).encode()

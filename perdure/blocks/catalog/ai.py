@@ -55,6 +55,7 @@ class _ModelBlock(Block):
         return providers[provider.name] if provider else None
 
     async def most_cost(self, args: _Prompt, ctx: Context) -> Decimal | None:
+        await calls.load_sdk(args.model)
         return await _cost(args.model, args.request().most_usage(), ctx)
 
 

@@ -348,6 +348,10 @@ def upgrade() -> None:
     op.execute("CREATE TRIGGER immutable BEFORE UPDATE ON graph_versions EXECUTE FUNCTION refuse_change()")
     op.execute(
         """CREATE FUNCTION announce_run() RETURNS trigger LANGUAGE plpgsql AS
-        $$ BEGIN PERFORM pg_notify('perdure_runs', NEW.id::text); RETURN NULL; END $$"""
+        $$ BEGIN
+            PERFORM pg_notify('perdure_runs', NEW.id::text || CASE
+                WHEN NEW.parked OR NEW.paused OR NEW.finished_at IS NOT NULL THEN ' idle' ELSE '' END);
+            RETURN NULL;
+        END $$"""
     )
     op.execute("CREATE TRIGGER announce AFTER UPDATE ON runs FOR EACH ROW EXECUTE FUNCTION announce_run()")
