@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import histories  # noqa: E402
+from tests.support.blocks import Bench  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
 from tests.support.standin import StandIn  # noqa: E402
 
@@ -44,3 +45,12 @@ def standin():
     server = StandIn()
     yield server
     server.close()
+
+
+@pytest.fixture
+async def run():
+    """Runs a block by itself."""
+    bench = Bench()
+    yield bench
+    await bench.network.close()
+    await bench.confined.close()

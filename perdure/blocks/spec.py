@@ -10,7 +10,7 @@ from perdure.blocks.block import Block, Mark, marked
 from perdure.blocks.templates import check_template
 from perdure.graph.catalog import BlockSpec
 from perdure.graph.explain import Finding, findings
-from perdure.graph.paths import Path
+from perdure.graph.paths import Path, overlap
 from perdure.graph.plan import ERROR, Lane
 from perdure.graph.values import Json
 
@@ -60,7 +60,7 @@ def _check_constants(block: type[Block], constants: dict[str, Json], wired: Set[
     except ValidationError as error:
         for finding in findings(error.errors(), constants):
             absent = finding.code == "missing-key" and len(finding.path) == 1  # The compiler reports those.
-            if not absent and not any(_overlap(path, finding.path) for path in wired):
+            if not absent and not any(overlap(path, finding.path) for path in wired):  # A wire may mend it.
                 yield finding
     values = constants.get("values")
     names = {str(path[1]) for path in wired if path[0] == "values" and len(path) > 1}
@@ -68,8 +68,3 @@ def _check_constants(block: type[Block], constants: dict[str, Json], wired: Set[
     for pin in sorted(spec_of(block).templates):
         if isinstance(source := constants.get(pin), str):
             yield from check_template(pin, source, None if ("values",) in wired else names)
-
-
-def _overlap(one: Path, other: Path) -> bool:
-    """Whether a wire could still change the part that a finding is about."""
-    return one[: len(other)] == other[: len(one)]

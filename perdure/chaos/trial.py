@@ -1,19 +1,16 @@
 """One chaos trial, from an empty folder to a report."""
 
-import os
 import random
-import shutil
-import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from perdure.chaos import killer, orders
 from perdure.chaos.receiver import BANK, MAIL, MODEL, Receiver
+from perdure.chaos.throwaway import throwaway
 from perdure.chaos.verdict import Verdict
 from perdure.client.api import Api
 from perdure.local import Installation
@@ -30,7 +27,7 @@ class Report:
     seconds: int
     figures: dict[str, int]
     breaches: dict[str, list[str]]
-    kept: str | None
+    kept: str | None = None
     """After a breach, the folder of the stopped installation, with its logs."""
 
     @property
@@ -39,19 +36,12 @@ class Report:
 
 
 def run_trial(runs: int, kills: int, seed: int, say: Callable[[str], None]) -> Report:
-    # Whatever the environment points at is the user's own, and must be neither used nor killed.
-    for name in [name for name in os.environ if name.startswith("PERDURE_") and name != "PERDURE_CACHE"]:
-        del os.environ[name]
-    os.environ["PERDURE_ALLOW_HOSTS"] = "127.0.0.1"
-    installation = Installation(Path(tempfile.mkdtemp(prefix="perdure-chaos-")))
-    report = None
-    try:
+    with throwaway() as installation:
         report = _trial(installation, runs, kills, seed, say)
-        return report
-    finally:
+        if report.passed:
+            return report
         installation.down()
-        if not (report and report.kept):
-            shutil.rmtree(installation.home, ignore_errors=True)
+        return replace(report, kept=str(installation.home.rename(f"{installation.home}-kept")))
 
 
 def _trial(installation: Installation, runs: int, kills: int, seed: int, say: Callable[[str], None]) -> Report:
@@ -97,5 +87,4 @@ def _trial(installation: Installation, runs: int, kills: int, seed: int, say: Ca
         "unknown outcomes resolved": sum(order.unknown_outcomes for order in work),
     }
     killed = dict(Counter(name for kill in plan for name in kill.victims))
-    kept = str(installation.home) if any(breaches.values()) else None
-    return Report(seed, runs, kills, killed, round(time.monotonic() - began), figures, breaches, kept)
+    return Report(seed, runs, kills, killed, round(time.monotonic() - began), figures, breaches)

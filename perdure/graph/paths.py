@@ -56,6 +56,11 @@ def show(path: Iterable[str | int]) -> str:
     return text.removeprefix(".")
 
 
+def overlap(one: Path, other: Path) -> bool:
+    """Whether one of two places lies within the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
 def select(value: Json, path: Path) -> Json:
     """The part of a value at a path. Raises PathError if there is none."""
     for part in path:

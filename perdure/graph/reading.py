@@ -37,6 +37,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}\n]|[^\s,:\[\]{}]+')
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq"))}
 _YAML_HINT = 'Check the indentation, and put quotes around text that holds ": ", " #", braces or brackets.'
+_TOO_DEEP = f"The file is nested more than {MAX_DEPTH} levels deep."
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -79,6 +80,8 @@ def read(content: bytes) -> Document:
             builder.take(event)
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark.line + 1 if error.problem_mark else None
+        if "nesting depth" in str(error.problem):  # The parser looks ahead, and can meet its own limit before ours.
+            _refuse("too-deep", _TOO_DEEP, "Flatten it.", at)
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         _refuse("syntax", f"This is not valid YAML or JSON: {error.problem}{began}.", _YAML_HINT, at)
     except yaml.reader.ReaderError as error:
@@ -191,8 +194,7 @@ class _Builder:
             self._put(value)
         else:
             if len(self._open) >= MAX_DEPTH:
-                message = f"The file is nested more than {MAX_DEPTH} levels deep."
-                _refuse("too-deep", message, "Flatten it.", self._line, path[:4])
+                _refuse("too-deep", _TOO_DEEP, "Flatten it.", self._line, path[:4])
             empty: Json = {} if isinstance(event, yaml.MappingStartEvent) else []
             self._open.append(_Open(empty, path, event.anchor, self._values, self._characters))
             self._count(1, 0)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from perdure.graph import model
 from perdure.graph.explain import Finding, findings, suggest
-from perdure.graph.paths import Path, PathError, select
+from perdure.graph.paths import Path, PathError, overlap, select
 from perdure.graph.report import Report
 from perdure.graph.values import Json, flaw, shown
 
@@ -52,7 +52,7 @@ def shaped(data: Json, report: Report) -> model.Graph | None:
         except ValidationError as error:
             found = list(findings(error.errors(), data))
         for finding in found:
-            if not report.full and not any(part[: len(finding.path)] == finding.path for part in report.damaged):
+            if not report.full and not any(overlap(part, finding.path) for part in report.damaged):
                 report.add(finding.path, finding.code, finding.message, _hint(finding))
         before, data = data, json.loads(json.dumps(data))  # A copy in which aliases share nothing.
         for finding in reversed(found):

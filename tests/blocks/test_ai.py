@@ -58,7 +58,7 @@ async def test_anthropic_gets_the_messages_format(ask, standin):
         "system": "Be brief",
         "messages": [{"role": "user", "content": "Go"}],
     }
-    assert (result, call.headers["x-api-key"]) == ({"text": "Hi"}, "model-key")
+    assert (result, call.headers["authorization"]) == ({"text": "Hi"}, "Bearer model-key")
 
 
 async def test_extract_asks_each_provider_for_the_shape_in_its_own_way(ask, standin):

@@ -1,5 +1,3 @@
-import pytest
-
 from perdure.blocks.confined import Confined
 from perdure.blocks.context import Context, World
 from perdure.blocks.network import Network
@@ -26,11 +24,3 @@ class Bench:
 
     async def _price(self, model):
         return None
-
-
-@pytest.fixture
-async def run():
-    bench = Bench()
-    yield bench
-    await bench.network.close()
-    await bench.confined.close()

@@ -1,0 +1,111 @@
+"""Large runs at one and ten times a size, each on a new installation: time, stored bytes, history and memory."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import asyncpg
+from temporalio.client import Client
+
+from benchmarks.rig import Rig, rig, serving
+from perdure.graph.values import Json
+
+
+def measure() -> None:
+    print("  | Work | Time, s | Stored, MB | Histories | Largest, events | Largest, MB | Server peak, MB |")
+    shapes = [
+        ("a value of {:,} MB through 4 steps", _value, 5),
+        ("flow.each over {:,} pure items", _each, 10_000),
+        ("a loop of {:,} pure steps", _loop, 5000),
+        ("flow.each over {:,} POST requests", _requests, 500),
+    ]
+    for what, shape, size in shapes:
+        for times in (1, 10):
+            _row(what.format(size * times), shape, size * times)
+
+
+def _row(what: str, shape: Callable[[Rig, int], Json], size: int) -> None:
+    with rig() as bench:
+        status = bench.up()
+        before, began = asyncio.run(_database_bytes(status.database_url)), time.perf_counter()
+        run = shape(bench, size)
+        seconds = time.perf_counter() - began
+        assert bench.up().pids == status.pids, "A process was restarted."
+        peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{status.pids['server']}/status").read_text())[0]
+        stored = asyncio.run(_database_bytes(status.database_url)) - before
+        events, sizes = zip(*asyncio.run(_histories(status.temporal_address, run["id"])), strict=True)
+    figures = f"{seconds:.1f} | {stored / 10**6:.1f} | {len(events)} | {max(events):,} | {max(sizes) / 10**6:.2f}"
+    print(f"  | {what} | {figures} | {int(peak) * 1024 // 10**6} |", flush=True)
+
+
+async def _database_bytes(url: str) -> int:
+    connection = await asyncpg.connect(url)
+    try:
+        return int(await connection.fetchval("SELECT pg_database_size(current_database())"))
+    finally:
+        await connection.close()
+
+
+async def _histories(address: str, run: str) -> list[tuple[int, int]]:
+    client = await Client.connect(address)
+    while (await client.get_workflow_handle(run).describe()).close_time is None:
+        await asyncio.sleep(0.1)
+    found, earlier = [], None
+    while earlier != "":
+        events = (await client.get_workflow_handle(run, run_id=earlier).fetch_history()).events
+        found.append((len(events), sum(event.ByteSize() for event in events)))
+        earlier = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    return found
+
+
+def _value(bench: Rig, megabytes: int) -> Json:
+    text = random.Random(1).randbytes(megabytes * 500_000).hex().encode()
+    with serving(lambda body: str(body == text).encode() if body else text) as url:
+        post = {"block": "http.request", "with": {"method": "POST", "url": url}}
+        nodes = {
+            "get": post,
+            "pass": {"block": "flow.value", "from": {"value": "get.body"}},
+            "nap": {"block": "flow.sleep", "with": {"duration": "1ms"}, "from": {"value": "pass.value"}},
+            "put": post | {"from": {"body": "nap.value"}},
+        }
+        bench.save(nodes=nodes, outputs={"intact": "put.body", "text": "nap.value"})
+        run = bench.finish(bench.start())
+    assert run["outputs"] == {"intact": "True", "text": text.decode()}
+    return run
+
+
+def _fan_out(bench: Rig, items: list[Json], node: Json, pin: str) -> Json:
+    each = {"block": "flow.each", "with": {"graph": "one", "concurrency": 20}, "from": {"items": "inputs.items"}}
+    one = {"inputs": {"item": "any"}, "nodes": {"work": node}, "outputs": {"y": f"work.{pin}"}}
+    bench.save(inputs={"items": "list"}, nodes={"all": each}, outputs={"results": "all.results"}, graphs={"one": one})
+    return bench.finish(bench.start(items=items))
+
+
+def _each(bench: Rig, count: int) -> Json:
+    double = {"block": "math.calculate", "with": {"op": "multiply", "b": 2}, "from": {"a": "inputs.item"}}
+    run = _fan_out(bench, list(range(count)), double, "result")
+    assert run["outputs"]["results"] == [{"y": 2 * n} for n in range(count)]
+    return run
+
+
+def _requests(bench: Rig, count: int) -> Json:
+    with serving(lambda body: body) as url:
+        post = {"block": "http.request", "with": {"method": "POST", "url": url}, "from": {"body": "inputs.item"}}
+        run = _fan_out(bench, list(range(count)), post, "body")
+    assert run["outputs"]["results"] == [{"y": str(n)} for n in range(count)]
+    return run
+
+
+def _loop(bench: Rig, steps: int) -> Json:
+    nodes = {
+        "next": {"block": "math.calculate", "with": {"op": "add", "b": 1}, "from": {"a": ["inputs.x", "more.then"]}},
+        "more": {"block": "flow.if", "with": {"op": "<", "right": steps // 2}, "from": {"left": "next.result"}},
+    }
+    outputs = {"seen": {"source": "next.result", "collect": True}}
+    bench.save(settings={"max_steps": steps}, inputs={"x": "number"}, nodes=nodes, outputs=outputs)
+    run = bench.finish(bench.start(x=0))
+    assert run["outputs"]["seen"] == list(range(1, steps // 2 + 1))
+    return run
