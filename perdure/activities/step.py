@@ -20,7 +20,8 @@ from perdure.blocks.waits import Suspension
 from perdure.engine import jobs
 from perdure.engine.state import Note, Reason
 from perdure.errors import Unavailable
-from perdure.services import credentials, records
+from perdure.graph.values import Json
+from perdure.services import credentials, records, runs
 from perdure.services.platform import Platform
 from perdure.store import ledger
 from perdure.store.journal import Journal
@@ -66,6 +67,12 @@ class StepRun:
             if not self.cancelling:  # The worker is stopping: leave the claim, as a crash would.
                 raise
             return await self._write(self._cut_short)
+
+    async def outlasts_deadline(self) -> bool:
+        """Only a person's cancel cuts off a `once` effect. The run's deadline waits to learn its outcome."""
+        if self._attempt is None or self._attempt.effect != "once":
+            return False
+        return (await runs.get(self._platform, self._frame.run.workspace, self._frame.run.id)).status != "cancelled"
 
     async def _run(self) -> Verdict:
         frame = self._frame
@@ -292,10 +299,8 @@ class StepRun:
         outcome: jobs.Outcome
         try:
             if self._job.gate:
-                outcome, row.outputs = (
-                    jobs.Cleared([self._frame.values.parcel(yields[0][1])]),
-                    self._frame.pins(dict(yields)),
-                )
+                row.outputs = self._frame.pins(dict(yields))
+                outcome = jobs.Cleared([decode(row.outputs["approved"])])
             else:
                 outcome, row.outputs = self._frame.done(yields)
         except BlockError as error:
@@ -312,9 +317,9 @@ class StepRun:
         return outcome
 
     def _wait(
-        self, journal: Journal, row: Step, reason: Reason, deadline: float | None = None, **data: object
+        self, journal: Journal, row: Step, reason: Reason, deadline: float | None = None, **data: Json
     ) -> jobs.Waiting:
-        records.wait(journal, row, reason, **data)  # type: ignore[arg-type]
+        records.wait(journal, row, reason, **data)
         return jobs.Waiting(reason, deadline, memo=self._job.memo)
 
     async def _withdraw(self, journal: Journal, row: Step) -> jobs.Withdrawn:

@@ -99,6 +99,8 @@ class Activities:
             return await _beating(task)
         except asyncio.CancelledError:
             details = activity.cancellation_details()
+            if details and details.cancel_requested and await step.outlasts_deadline():
+                return await _beating(task)
             if details and (details.cancel_requested or details.worker_shutdown):
                 step.cancelling = details.cancel_requested
                 task.cancel()

@@ -6,7 +6,8 @@ Whatever goes wrong leaves as a BlockError that names the pin at fault and holds
 import asyncio
 import logging
 import traceback
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ from perdure.blocks.block import Block, Effect
 from perdure.blocks.context import Context, World, WorldError
 from perdure.blocks.failures import MAX_MESSAGE, BlockError, TryAgain, Uncertain
 from perdure.blocks.network import failure_of
-from perdure.blocks.providers import Credential
+from perdure.blocks.providers import Credential, as_credits
 from perdure.blocks.secrets import Redactor
 from perdure.blocks.spec import spec_of
 from perdure.blocks.waits import CallAgain
@@ -70,18 +71,22 @@ def check_output(block: type[Block], pin: str, value: Any) -> Json:
 class Attempt:
     def __init__(self, block: type[Block], inputs: dict[str, Json], ctx: Context) -> None:
         self.block, self.ctx = block, ctx
-        self.args = check_inputs(block, inputs)
-        self._instance = block()
         self._redact = Redactor()
-        self.effect: Effect = "pure" if block.effect == "pure" else self._instance.effect_of(self.args)
-        self.provider = ctx._provider = block.provider_of(inputs)
+        self.effect: Effect = block.effect
+        with self._blamed():
+            self.args = check_inputs(block, inputs)
+            self._instance = block()
+            self.effect = "pure" if block.effect == "pure" else self._instance.effect_of(self.args)
+            self.provider = ctx._provider = block.provider_of(inputs)
         ctx._traffic.fresh = self.effect == "once"
 
     def sign_in(self, credential: Credential) -> None:
         self.ctx.credential, self._redact = credential, Redactor(credential.api_key)
 
     async def most_cost(self) -> Decimal | None:
-        return await self._instance.most_cost(self.args, self.ctx)
+        with self._blamed():
+            most = await self._instance.most_cost(self.args, self.ctx)
+            return None if most is None else as_credits(most)
 
     @property
     def charged(self) -> Decimal | None:
@@ -100,18 +105,30 @@ class Attempt:
 
     async def run(self, timeout: float) -> Yields:
         """Raises a BlockError or a Suspension."""
+        with self._blamed():
+            try:
+                async with asyncio.timeout(timeout) as limit:
+                    return await self._yields()
+            except CallAgain as again:
+                if reason := flaw(again.memo):
+                    raise BlockError(f"The memo {reason}.", code="invalid-output") from None
+                raise CallAgain(again.seconds, self._redact(again.memo)) from None
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise Uncertain(
+                    f"The step did not finish within its timeout of {timeout:g}s.", code="timeout"
+                ) from None
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Whatever the block's own code raises is its step's failure, and never the platform's."""
         try:
-            async with asyncio.timeout(timeout) as limit:
-                return await self._yields()
-        except CallAgain as again:
-            if reason := flaw(again.memo):
-                raise BlockError(f"The memo {reason}.", code="invalid-output") from None
-            raise CallAgain(again.seconds, self._redact(again.memo)) from None
+            yield
         except WorldError:
             raise
         except Exception as error:
-            late = Uncertain(f"The step did not finish within its timeout of {timeout:g}s.", code="timeout")
-            raise self._safe(late if limit.expired() else self._sorted(error)) from None
+            raise self._safe(self._sorted(error)) from None
 
     async def _yields(self) -> Yields:
         streams, seen = spec_of(self.block).streams, set()

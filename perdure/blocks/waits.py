@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from perdure.graph.durations import MAX_SECONDS
 from perdure.graph.model import Approval
 from perdure.graph.values import Json
 
@@ -14,6 +15,8 @@ class CallAgain(Suspension):
     """Run the block again after `seconds`, on a Temporal timer. It then finds `memo` in `ctx.memo`."""
 
     def __init__(self, seconds: float, memo: Json = None) -> None:
+        if not 0 <= seconds <= MAX_SECONDS:
+            raise ValueError(f"CallAgain takes from 0 seconds to ten years, not {seconds}.")
         self.seconds = seconds
         self.memo = memo
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import asyncpg
 from pydantic_core import from_json, to_json
-from sqlalchemy import Connection, exc, text
+from sqlalchemy import Connection, event, exc, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlmodel.ext.asyncio.session import AsyncSession
 
@@ -51,6 +51,7 @@ class Database:
             json_serializer=lambda value: to_json(value).decode(),
             json_deserializer=from_json,
         )
+        event.listen(self.engine.sync_engine, "checkout", _refuse_if_closed)
 
     async def connect(self) -> "asyncpg.Connection[asyncpg.Record]":
         # A worker that freezes inside a transaction must not keep a run locked.
@@ -91,6 +92,12 @@ class Database:
 
     async def close(self) -> None:
         await self.engine.dispose()
+
+
+def _refuse_if_closed(connection: Any, *_: object) -> None:
+    """Makes the pool replace what a restart of PostgreSQL has closed, without the round trip of a ping."""
+    if connection.driver_connection.is_closed():
+        raise exc.DisconnectionError
 
 
 def _version(connection: Connection) -> str | None:

@@ -6,7 +6,14 @@ from typing import cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, FailureError, is_cancelled_exception
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    FailureError,
+    RetryState,
+    is_cancelled_exception,
+)
 
 from perdure.graph.plan import Node
 from perdure.workflows import messages
@@ -22,7 +29,7 @@ _UNTIL_IT_WORKS = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_int
 
 
 async def step(call: StepCall, node: Node) -> StepReply | None:
-    """None if the run was cancelled first.
+    """None if it was interrupted, by a cancel or by the run's deadline.
 
     Temporal retries by the node's policy. If crashes and outages use that up, the step is scheduled once more
     without a limit: its record counts the block's own failures, and ends it when those reach `attempts`."""
@@ -50,7 +57,8 @@ async def step(call: StepCall, node: Node) -> StepReply | None:
             cause = error.cause
             if isinstance(cause, ApplicationError) and cause.details[:1] == (STEP_FAILED,):
                 return adapter(StepReply).validate_python(cause.details[1])
-            if isinstance(cause, CancelledError) or workflow.cancellation_reason() is not None:
+            interrupted = isinstance(cause, CancelledError) or error.retry_state == RetryState.CANCEL_REQUESTED
+            if interrupted or workflow.cancellation_reason() is not None:
                 return None
             policy = _UNTIL_IT_WORKS
 

@@ -20,6 +20,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.engine import events, jobs, snapshot
     from perdure.engine.parcels import weight
     from perdure.engine.scheduler import Engine, topologies
+    from perdure.engine.state import Reason
     from perdure.graph.plan import Lane
     from perdure.workflows import calls, messages
     from perdure.workflows.messages import BurstCall, Command, Ending, Proposal, Start, StepCall, StepReply
@@ -121,11 +122,13 @@ class RunGraph:
     def _absorb(self) -> None:
         inbox, self._inbox = self._inbox, []
         for event in inbox:
-            self._parked = False
+            self._parked, deadline = False, self._engine.state.deadline
             self._engine.apply(event)
-            if isinstance(event, events.Cancelled):
-                for task in self._in_flight:
-                    task.cancel()
+            state = self._engine.state
+            if isinstance(event, events.Cancelled) or deadline != state.deadline:
+                for task, step in self._in_flight.items():
+                    if state.cancelled or (step and state.steps[step].halted):
+                        task.cancel()
 
     def _needs_burst(self) -> bool:
         if self._full():
@@ -174,7 +177,8 @@ class RunGraph:
         reply = None if task.cancelled() else task.result()
         if step is not None:
             self._unpacked += reply.weight if reply else 0
-            self._inbox.append(events.Reported(step, reply.outcome if reply else jobs.Withdrawn("cancelled")))
+            # A step that was interrupted is called once more, to withdraw it or to learn that it had finished.
+            self._inbox.append(events.Reported(step, reply.outcome if reply else jobs.Waiting(Reason.PAUSED)))
 
     def _set_alarm(self) -> None:
         """One timer serves all waits: it is set for the earliest."""

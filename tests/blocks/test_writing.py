@@ -64,6 +64,15 @@ async def test_an_exception_of_the_blocks_own_leaves_its_effect_uncertain(run):
         await run(yielding(KeyError("x")))
 
 
+async def test_a_fault_in_any_hook_of_a_block_is_its_steps_failure(run):
+    class Faulty(yielding(), id="test.faulty"):
+        def effect_of(self, args):
+            return args.typo
+
+    with pytest.raises(BlockError, match="raised AttributeError"):
+        await run(Faulty)
+
+
 def test_a_provider_supplies_the_cost_unless_the_block_has_its_own():
     builder = ProviderBuilder("crm").with_oauth(
         authorize_url="https://a.test", token_url="https://t.test", scopes=["read"]

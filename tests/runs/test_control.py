@@ -11,7 +11,7 @@ import pytest
 
 from perdure.errors import PerdureError
 from tests.support.stack import User, eventually, graph
-from tests.support.standin import Held, completion
+from tests.support.standin import Held, Reply, completion
 
 WAITS = """
     nodes:
@@ -92,6 +92,39 @@ def test_a_run_past_its_deadline_fails_and_undoes(ada, standin):
 
     assert [error["code"] for error in ada.ended(run)["errors"]] == ["run-timeout"]
     assert (len(standin.calls()), ada.approvals(run)) == (1, [])
+
+
+@pytest.mark.history("deadline-in-flight")
+def test_a_deadline_stops_reads_and_retries_but_sees_a_write_through_and_undoes_it(ada, standin):
+    write = Held("made")
+    run = ada.start(
+        graph(
+            """
+        settings: {timeout: 2s}
+        nodes:
+          read: {block: http.request, with: {url: $read}}
+          again: {block: http.request, with: {url: $again}, retry: {delay: 1h}}
+          write: {block: http.request, with: {method: POST, url: $write}, undo: {block: http.request, with: {url: $undo}}}
+    """,
+            read=standin.on("/read", Held()),
+            again=standin.on("/again", Reply(503)),
+            write=standin.on("/write", write),
+            undo=standin.on("/undo", 1),
+        )
+    )
+    eventually(lambda: len(ada.steps(run, status="cancelled")) == 2)
+    write.release()
+    run = ada.ended(run)
+
+    assert ([error["code"] for error in run["errors"]], run["warnings"]) == (["run-timeout"], [])
+    assert sorted(call.path for call in standin.calls()) == ["/again", "/read", "/undo", "/write"]
+
+
+def test_the_first_request_after_a_restart_of_the_database_works(stack, ada):
+    ada.get("/credits")
+    stack.kill("postgres")
+
+    assert ada.raw("GET", "/credits").status_code == 200
 
 
 @pytest.mark.history("cancel")
