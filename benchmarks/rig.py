@@ -45,8 +45,8 @@ def rig() -> Iterator[Rig]:
 
 
 @contextmanager
-def serving(answer: Callable[[bytes], bytes]) -> Iterator[str]:
-    """Gives the address of a server that answers each request's body with text."""
+def serving(answer: Callable[[bytes], bytes], content_type: str = "text/plain") -> Iterator[str]:
+    """Gives the address of a server that answers each request's body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
@@ -54,6 +54,7 @@ def serving(answer: Callable[[bytes], bytes]) -> Iterator[str]:
             with suppress(OSError):
                 self.send_response(200)
                 self.send_header("Content-Length", str(len(content)))
+                self.send_header("Content-Type", content_type)
                 self.end_headers()
                 self.wfile.write(content)
 

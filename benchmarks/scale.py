@@ -1,6 +1,7 @@
 """Large runs at one and ten times a size, each on a new installation: time, stored bytes, history and memory."""
 
 import asyncio
+import json
 import random
 import re
 import time
@@ -17,7 +18,8 @@ from perdure.graph.values import Json
 def measure() -> None:
     print("  | Work | Time, s | Stored, MB | Histories | Largest, events | Largest, MB | Server peak, MB |")
     shapes = [
-        ("a value of {:,} MB through 4 steps", _value, 5),
+        ("{:,} MB of text through 4 steps", _text, 5),
+        ("{:,} MB of JSON rows through 4 steps", _rows, 5),
         ("flow.each over {:,} pure items", _each, 10_000),
         ("a loop of {:,} pure steps", _loop, 5000),
         ("flow.each over {:,} POST requests", _requests, 500),
@@ -61,9 +63,20 @@ async def _histories(address: str, run: str) -> list[tuple[int, int]]:
     return found
 
 
-def _value(bench: Rig, megabytes: int) -> Json:
-    text = random.Random(1).randbytes(megabytes * 500_000).hex().encode()
-    with serving(lambda body: str(body == text).encode() if body else text) as url:
+def _text(bench: Rig, megabytes: int) -> Json:
+    return _value(bench, random.Random(1).randbytes(megabytes * 500_000).hex())
+
+
+def _rows(bench: Rig, megabytes: int) -> Json:
+    rng = random.Random(1)
+    return _value(
+        bench, [{"id": 10**6 + n, "ok": True, "note": rng.randbytes(29).hex()} for n in range(megabytes * 10_000)]
+    )
+
+
+def _value(bench: Rig, value: Json) -> Json:
+    content = json.dumps(value).encode()
+    with serving(lambda body: b"%d" % len(body) if body else content, "application/json") as url:
         post = {"block": "http.request", "with": {"method": "POST", "url": url}}
         nodes = {
             "get": post,
@@ -71,9 +84,9 @@ def _value(bench: Rig, megabytes: int) -> Json:
             "nap": {"block": "flow.sleep", "with": {"duration": "1ms"}, "from": {"value": "pass.value"}},
             "put": post | {"from": {"body": "nap.value"}},
         }
-        bench.save(nodes=nodes, outputs={"intact": "put.body", "text": "nap.value"})
+        bench.save(nodes=nodes, outputs={"sent": "put.body", "value": "nap.value"})
         run = bench.finish(bench.start())
-    assert run["outputs"] == {"intact": "True", "text": text.decode()}
+    assert run["outputs"] == {"sent": len(value if isinstance(value, str) else content), "value": value}
     return run
 
 

@@ -27,7 +27,7 @@ async def ask(journal: Journal, row: Step, frame: Frame, attempt: Attempt) -> Yi
             return answer
         if answer["status"] != "approved":
             fate = f"{answer['by']} rejected the step" if answer["by"] else "Nobody approved the step in time"
-            raise BlockError(f"{fate}. {answer['comment']}".strip(), code=answer["status"])
+            raise BlockError(fate + (f": {answer['comment']}" if answer["comment"] else "."), code=answer["status"])
         return [("approved", answer["data"])]
     attempt.ctx.resumed = False
     try:
@@ -49,6 +49,7 @@ async def _answer(journal: Journal, row: Step, frame: Frame, question: AskPerson
         guards = frame.node.block if frame.job.gate else None
         with frame.sized():
             approval = approvals.request(journal, row, frame.job.graph, question.terms, question.data, guards)
+        await approvals.warn_if_undecidable(journal, approval)
     approvals.tend(journal, approval)
     if approval.status == "pending":
         records.wait(journal, row, Reason.APPROVAL, approval.expires_at, approval=str(approval.id))

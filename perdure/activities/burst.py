@@ -15,12 +15,12 @@ from pydantic_core import to_json
 from sqlalchemy.dialects.postgresql import insert
 from sqlmodel import col, delete, update
 
-from perdure.activities import reuse, scopes
+from perdure.activities import scopes
 from perdure.activities.frame import Frame, RunView
+from perdure.activities.pure import PureSteps
 from perdure.blocks.failures import BlockError
-from perdure.blocks.waits import RunGraph, Suspension
 from perdure.engine import events, jobs, snapshot
-from perdure.engine.parcels import weight
+from perdure.engine.parcels import count, take, weight
 from perdure.engine.scheduler import Engine
 from perdure.engine.state import Fan, Note, State
 from perdure.graph.plan import ROOT, Lane
@@ -41,12 +41,12 @@ MAX_LIST = 16
 """A longer list of parcels is stored, so that the state does not grow with the work."""
 HEAVY_STATE_BYTES = 100_000
 
-_BLANK = dict.fromkeys(("reason", "since", "until", "inputs", "outputs", "error", "progress", "finished_at"))
-_BLANK |= dict.fromkeys(("fingerprint", "idempotency_key", "reused_from"))
+_CHANGING = ("reason", "since", "until", "outputs", "error", "progress", "finished_at")
+_BLANK = dict.fromkeys((*_CHANGING, "inputs", "labels", "fingerprint", "idempotency_key", "reused_from"))
 _NEW = insert(tables.Step)
 _UPSERT = _NEW.on_conflict_do_update(
     index_elements=["run_id", "id"],
-    set_={name: _NEW.excluded[name] for name in ("status", "burst", *_BLANK.keys() - {"inputs"})},
+    set_={name: _NEW.excluded[name] for name in ("status", "burst", *_CHANGING)},
 )
 
 
@@ -58,7 +58,8 @@ class Burst:
         self._rows: dict[str, dict[str, Json]] = {}
         self._log: list[tuple[str, dict[str, Json], dict[str, Json]]] = []
         self._ran: Counter[str] = Counter()
-        self._reused: set[str] = set()
+        self._warnings: list[Note] = []
+        self._pure = PureSteps(platform, run, self._values)
         self._end: tuple[jobs.CloseScope, events.Closed] | None = None
 
     async def run(self) -> BurstReply:
@@ -110,16 +111,14 @@ class Burst:
             return jobs.Withdrawn("stopped")
         outcome: jobs.Outcome
         try:
-            attempt = await frame.prepare()
-            try:
-                yields = await attempt.run(frame.node.timeout)
-            except Suspension as suspension:
-                if isinstance(suspension, RunGraph) or (yields := await self._earlier_result(frame, row)) is None:  # type: ignore[assignment]
-                    return self._suspended(frame, row, frame.suspended(suspension))
-            outcome, row["outputs"] = frame.done(yields)
-            if job.call > 1 and not job.fan and not row["fingerprint"]:  # A wait is worth reusing in a retry.
-                row["fingerprint"], row["idempotency_key"] = frame.fingerprint(), frame.key
+            result = await self._pure.result(frame, row)
+            if not isinstance(result, list):
+                return self._suspended(frame, row, result)
+            outcome, row["outputs"] = frame.done(result)
             self._ended(row, "completed")
+            if job.fan and job.fan.failed and not frame.is_wired("failures"):
+                message = f'{job.fan.failed:,} of {job.fan.total:,} items failed. Wire "failures" to see which.'
+                self._warnings.append(Note("failed-items", message, job.node))
         except BlockError as error:
             outcome = frame.failed(error)
             row["error"] = asdict(outcome.error)
@@ -127,17 +126,6 @@ class Burst:
         row["inputs"] = row["inputs"] or frame.recorded_inputs()
         self._ran[job.node] += 1
         return outcome
-
-    async def _earlier_result(self, frame: Frame, row: dict[str, Json]) -> list[tuple[str, Json]] | None:
-        if not self._run.lineage or frame.job.timed_out:
-            return None
-        async with self._platform.database.transaction() as session:
-            earlier = await reuse.predecessor(session, frame, frame.job.step, self._reused)
-        if earlier is None:
-            return None
-        self._reused.add(str(earlier.idempotency_key))
-        row.update(fingerprint=earlier.fingerprint, idempotency_key=earlier.idempotency_key, reused_from=earlier.run_id)
-        return await frame.yields_of(earlier.outputs, self._platform.values(earlier.workspace_id, earlier.run_id))
 
     def _suspended(self, frame: Frame, row: dict[str, Json], outcome: jobs.Waiting | jobs.Spawned) -> jobs.Outcome:
         row["inputs"] = frame.recorded_inputs()
@@ -174,9 +162,11 @@ class Burst:
                 kept = 0 if kept >= MAX_LIST // 2 else kept
                 parcels[kept:] = self._values.pack(parcels[kept:])
         if weight(lists) > HEAVY_STATE_BYTES:
-            for parcels in lists:
-                if weight([parcels]) > 200 * len(parcels):
-                    parcels[:] = self._values.pack(parcels)
+            # In shared chunks, whose one name compresses to nothing however many lists refer to it.
+            heavy = [parcels for parcels in lists if weight([parcels]) > 100 * len(parcels)]
+            stored = self._values.pack([parcel for parcels in heavy for parcel in parcels])
+            for parcels in heavy:
+                parcels[:] = take(stored, count(parcels))
 
     async def _commit(self, journal: Journal, reply: BurstReply, progress: dict[str, Json]) -> BurstReply:
         run, session, number = journal.run, journal.session, self._call.number
@@ -193,6 +183,8 @@ class Burst:
             run.status = "running"
             journal.log("run.started")
         await self._write_steps(journal, progress)
+        for warning in self._warnings:
+            records.warn(journal, warning)
         await self._values.flush(session)
         run.bursts, run.parked = number, reply.parked and run.commands == self._call.commands
         if self._end:

@@ -17,9 +17,9 @@ from perdure.blocks.registry import Registry
 from perdure.blocks.runner import Attempt, Yields, fill_templates
 from perdure.blocks.waits import AwaitSignal, CallAgain, RunGraph, Suspension
 from perdure.engine import jobs
-from perdure.engine.parcels import ByWire, Parcel, Parcels
+from perdure.engine.parcels import ByWire, Parcel
 from perdure.engine.state import Fan, Note, Reason
-from perdure.graph.plan import ERROR, INPUTS, Node
+from perdure.graph.plan import ERROR, INPUTS, Lane, Node
 from perdure.graph.values import Json, digest, flaw
 from perdure.services.plans import Program
 from perdure.store.values import TooLarge, Values, decode, encode
@@ -52,6 +52,9 @@ class Frame:
         node = self.graph.nodes[job.node]
         self.node: Node = node.undo if job.undo and node.undo else node
         self.inputs: dict[str, Json] | None = None
+        self.gathers_a_merge = not self.topology.merged.isdisjoint(self.node.wires)
+        """Whether the order of its inputs depends on timing, and so may be another in a retry."""
+        self._likeness: Json = None
         self.key = str(uuid5(run.id, job.step))
 
     @property
@@ -88,11 +91,21 @@ class Frame:
             return dict(await self.values.value(self.job.approved[0]))
         inputs, wired = await gather(self.graph, self.node, self.job.args, self.values)
         changed = self.run.redo.get(self.job.step, {}).get("with", {})
+        if self.gathers_a_merge:
+            self._likeness = (await gather(self.graph, self.node, self.job.args, self.values, in_any_order=True))[
+                0
+            ] | changed
         return await fill_templates(self.block, inputs | changed, wired | changed.keys(), self.run.world)
 
     def fingerprint(self) -> str:
-        job = self.job
-        return digest([job.scope, job.node, self.node.block, job.gate, job.undo, self.inputs])[:32]
+        """What a retry finds the step by. The terms of an approval are part of what was approved."""
+        job, asks = self.job, self.node.lane is Lane.ACTIVITY and self.block.effect == "pure"
+        terms = self.node.approval if job.gate else self.graph.wait_for_review if asks else None
+        return digest([job.place, job.node, self.node.block, terms, job.undo, self._likeness or self.inputs])[:32]
+
+    def is_wired(self, pin: str) -> bool:
+        wires = (self.graph.wires[index] for index in self.topology.outgoing[self.job.node])
+        return any((source.node, source.pin) == (self.job.node, pin) for wire in wires for source in wire.sources)
 
     def pins(self, values: dict[str, Json]) -> Pins:
         stored = self.values.light({pin: [Parcel(value)] for pin, value in values.items()})
@@ -144,7 +157,10 @@ class Frame:
                 parts = self.values.light({"inputs": [Parcel(inputs)], "items": [Parcel(item) for item in items or ()]})
                 each = None if items is None else parts["items"]
                 total = 1 if items is None else len(items)
-                return jobs.Spawned(Fan(self.node.calls, parts["inputs"], each, total, concurrency, skip_failures))
+                place = f"{self.job.place}.{self.job.step.rpartition('.')[2]}"
+                return jobs.Spawned(
+                    Fan(self.node.calls, parts["inputs"], each, total, concurrency, skip_failures, place)
+                )
         raise BlockError(f"{self.node.block} cannot wait in this way.", code="block-error")
 
     def _send(self, yields: list[tuple[str | None, Json]]) -> ByWire:
@@ -154,18 +170,18 @@ class Frame:
         wires = (index for index in self.topology.outgoing[self.job.node] if index not in undo)
         return self.values.light(scatter(self.graph, wires, self.job.node, yields))
 
-    def _undo_entry(self, yields: Yields) -> Parcels:
+    def _undo_entry(self, yields: Yields) -> Json:
         """All that undoing this step will need, worked out now while its values are at hand."""
         if self.job.undo or (undo := self.node.undo) is None:
-            return []
+            return None
         own = scatter(self.graph, undo.wires, self.job.node, [*yields, (INPUTS, self.inputs)])
         args: ByWire = {}
         for index in undo.wires:
             wire, parcels = self.graph.wires[index], self.job.args.get(index, []) + own.get(index, [])
             if not parcels and not wire.collect:
                 if wire.skip:
-                    return []
+                    return None
                 parcels = [Parcel(missing=f"{wire.sources[0].node}.{wire.sources[0].pin}, which the step did not give")]
             args[index] = parcels
         args_json = UNDO_ARGS.dump_python(self.values.light(args, 2000), mode="json", exclude_defaults=True)
-        return [Parcel({"step": self.job.step, "graph": self.job.graph, "node": self.job.node, "args": args_json})]
+        return {"step": self.job.step, "graph": self.job.graph, "node": self.job.node, "args": args_json}

@@ -13,7 +13,7 @@ from perdure.services.platform import Platform
 from perdure.store.tables import Approval
 from perdure.workflows.messages import Proposal
 
-_FORM = 'Send {"approve": true or false}, with "approval" or "node" if several wait, and "data" or "comment" if wanted.'
+_FORM = 'Send {"approve": true or false, "approval": its id or its step}, and "data" or "comment" if wanted.'
 
 
 class _Body(BaseModel):
@@ -43,13 +43,11 @@ async def _decide(platform: Platform, proposal: Proposal) -> None:
         body = _Body.model_validate(None if flaw(proposal.body) else proposal.body)
     except ValidationError:
         raise Invalid(f"The signal is not a decision. {_FORM}") from None
-    query = select(Approval.id, Approval.node, Approval.status, Approval.step).where(Approval.run_id == proposal.run.id)
+    query = select(Approval.id, Approval.node, Approval.step).where(Approval.run_id == proposal.run.id)
     async with platform.database.transaction() as session:
         rows = (await session.exec(query)).all()
-    if body.approval:
-        meant = [id for id, _, _, step in rows if body.approval in (str(id), step)]
-    else:
-        meant = [id for id, node, status, _ in rows if status == "pending" and body.node in (None, node)]
+    # Decided ones count too: or a signal that is sent or delivered twice would fall on the next approval, unseen.
+    meant = [id for id, node, step in rows if body.approval in (None, str(id), step) and body.node in (None, node)]
     if len(meant) != 1:
         raise Invalid(f"The signal fits {len(meant)} approvals. {_FORM}")
     decision = approvals.Decision(body.approve, body.data, body.comment)

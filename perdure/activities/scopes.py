@@ -22,14 +22,15 @@ async def open_scope(run: RunView, job: jobs.OpenScope, values: Values) -> event
     if problems:
         return events.Opened(job.scope, failure=Note("invalid-input", " ".join(p.message for p in problems[:5])))
     sent = scatter(topology.graph, topology.outgoing[INPUTS], INPUTS, list(inputs.items()))
-    return events.Opened(job.scope, values.light(sent))
+    label = await values.value(job.item[1]) if len(job.item) > 1 else str(job.index)
+    return events.Opened(job.scope, values.light(sent), label=label)
 
 
 async def recall(job: jobs.RecallUndo, values: Values) -> events.Recalled:
-    entry = await values.value(job.entry[0])
-    return events.Recalled(
-        job.scope, entry["step"], entry["graph"], entry["node"], UNDO_ARGS.validate_python(entry["args"])
-    )
+    *older, newest = sorted(await values.open(job.entries), key=lambda parcel: parcel.value[0])
+    entry = newest.value[1]
+    args = UNDO_ARGS.validate_python(entry["args"])
+    return events.Recalled(job.scope, entry["step"], entry["graph"], entry["node"], args, older)
 
 
 async def close_scope(run: RunView, job: jobs.CloseScope, values: Values) -> events.Closed:

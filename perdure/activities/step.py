@@ -255,6 +255,7 @@ class StepRun:
                 outcome = self._frame.suspended(result)
             except BlockError as error:
                 return self._fail(journal, row, error)
+            row.begun |= bool(self._attempt and self._attempt.may_have_acted)
             if isinstance(outcome, jobs.Waiting):
                 records.wait(journal, row, outcome.reason, datetime.fromtimestamp(outcome.deadline or 0, UTC))
             return outcome
@@ -264,7 +265,7 @@ class StepRun:
     def _failed_attempt(self, journal: Journal, row: Step, error: BlockError) -> Verdict:
         retry = self._frame.node.retry
         row.failures += 1
-        row.maybe_done |= isinstance(error, Uncertain)
+        row.maybe_done |= isinstance(error, Uncertain) or bool(self._attempt and self._attempt.wrote)
         row.error = asdict(Note(error.code, error.message, row.node))
         if isinstance(error, Uncertain) and row.effect == "once":
             return self._wait(journal, row, Reason.OUTCOME_UNKNOWN, error=row.error)

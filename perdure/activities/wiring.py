@@ -6,12 +6,14 @@ from perdure.blocks.failures import BlockError
 from perdure.engine.parcels import ByWire, Parcel, Parcels
 from perdure.graph.paths import PathError, overlay, select, show
 from perdure.graph.plan import Graph, Node, Source, Wire
-from perdure.graph.values import Json
+from perdure.graph.values import Json, digest
 from perdure.store.values import Values
 
 
-async def gather(graph: Graph, node: Node, args: ByWire, values: Values) -> tuple[dict[str, Json], set[str]]:
-    """A step's inputs, and the names of those that a wire has filled."""
+async def gather(
+    graph: Graph, node: Node, args: ByWire, values: Values, *, in_any_order: bool = False
+) -> tuple[dict[str, Json], set[str]]:
+    """A step's inputs, and the names of those that a wire has filled. `in_any_order` is for comparing them."""
     inputs, wired = node.constants, set()
     for index in sorted((index for index in node.wires if index in args), key=lambda i: len(graph.wires[i].target)):
         wire, parcels = graph.wires[index], await values.open(args[index])
@@ -23,6 +25,7 @@ async def gather(graph: Graph, node: Node, args: ByWire, values: Values) -> tupl
                 continue
         if wire.target:
             value = [parcel.value for parcel in parcels if not parcel.missing] if wire.collect else parcels[-1].value
+            value = sorted(map(digest, value)) if wire.collect and in_any_order else value
             try:
                 inputs = overlay(inputs, wire.target, value)
             except PathError as error:

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from perdure.errors import Invalid, PerdureError, Problem
 from perdure.graph.explain import findings
 from perdure.graph.paths import show
+from perdure.graph.values import MAX_DEPTH
 
 
 class Error(BaseModel):
@@ -53,6 +54,8 @@ def install(app: FastAPI) -> None:
         code = (
             "too-large" if error.status_code == 413 else HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
         )
+        if isinstance(error.__cause__, RecursionError):
+            return response(Invalid(f"The body is nested more than {MAX_DEPTH} levels deep."))
         return JSONResponse({"code": code, "message": f"{error.detail}."}, error.status_code, error.headers)
 
     @app.exception_handler(Exception)

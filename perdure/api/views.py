@@ -109,8 +109,9 @@ async def step_view(step: Step, values: Values | None = None) -> StepView:
                 sides[side][pin] = await _value(entry, values)
             else:
                 sides["omitted"].append(f"{side}.{pin}")
+    key = None if step.effect == "pure" else step.idempotency_key
     shared = {name: getattr(step, name) for name in StepView.model_fields.keys() & Step.model_fields.keys()}
-    return StepView.model_validate(shared | sides | {"cost": step.cost / MICROS})
+    return StepView.model_validate(shared | sides | {"cost": step.cost / MICROS, "idempotency_key": key})
 
 
 async def _value(entry: Json, values: Values | None) -> Json:

@@ -99,9 +99,14 @@ class Attempt:
         return self.ctx._estimated
 
     @property
+    def wrote(self) -> bool:
+        """Whether a request that may change something went out through `ctx.http`, and was not refused."""
+        return self.ctx._traffic.changes > 0
+
+    @property
     def may_have_acted(self) -> bool:
         """Whether an attempt that was stopped midway may have had its effect. Only `ctx.http` can tell that not."""
-        return "http" not in vars(self.ctx) or self.ctx._traffic.changes > 0
+        return "http" not in vars(self.ctx) or self.wrote
 
     async def run(self, timeout: float) -> Yields:
         """Raises a BlockError or a Suspension."""
@@ -156,7 +161,7 @@ class Attempt:
         """The failure as it may be recorded, and as it must be treated."""
         message = self._redact(failure.message).encode(errors="replace").decode()
         message = message if len(message) <= MAX_MESSAGE else message[:MAX_MESSAGE] + "…"
-        if self.effect == "once" and self.ctx._traffic.changes:  # Whatever failed afterwards, something went out.
+        if self.effect == "once" and self.wrote:  # Whatever failed afterwards, something went out.
             return Uncertain(message, code=failure.code)
         if isinstance(failure, TryAgain):
             return type(failure)(message, code=failure.code, after=failure.after)
@@ -165,7 +170,9 @@ class Attempt:
 
 def _explained(side: str, error: ValidationError, data: Json) -> str:
     return " ".join(
-        f'The {side} "{show(found.path)}": {found.message}' if found.path else f"{found.message} {found.hint}"
+        f'The {side} "{show(found.path)}"' + (" has no value." if found.code == "missing-key" else f": {found.message}")
+        if found.path
+        else f"{found.message} {found.hint}"
         for found in list(findings(error.errors(), data))[:5]
     )
 

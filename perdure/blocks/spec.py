@@ -38,10 +38,11 @@ def _describe(block: type[Block]) -> BlockSpec:
     for pin, schema in outputs["properties"].items():
         schema.update({"x-stream": True} if pin in streams else {"x-branch": True} if pin in branches else {})
     outputs["properties"][ERROR] = _ERROR_PIN
+    asks = getattr(block, "asks", False)
     return BlockSpec(
         id=block.id,
         # A burst can be lost with its workflow task and come out otherwise, so none may ask a person anything.
-        lane=Lane.BURST if block.effect == "pure" and not getattr(block, "asks", False) else Lane.ACTIVITY,
+        lane=Lane.BURST if block.effect == "pure" and not asks else Lane.ACTIVITY,
         inputs=block.Input.model_json_schema(),
         outputs=outputs,
         check=partial(_check_constants, block),
@@ -49,6 +50,7 @@ def _describe(block: type[Block]) -> BlockSpec:
         branches=branches,
         templates=marked(block.Input, Mark.TEMPLATE),
         supplies=getattr(block, "supplies", None),
+        asks=asks,
         sensitive=block.sensitive,
         takes_credential=block.effect != "pure",
     )

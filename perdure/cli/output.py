@@ -32,12 +32,16 @@ def emit(text: str) -> None:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return value if isinstance(value, str) else _json(value)
+
+
+def _json(value: Any) -> str:
+    unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    return json.dumps(value, indent=2, ensure_ascii=not unicode, default=str)
 
 
 def emit_json(value: Any) -> None:
-    unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    emit(json.dumps(value, indent=2, ensure_ascii=not unicode, default=str))
+    emit(_json(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
@@ -65,7 +69,7 @@ def emit_list(items: Iterable[Any], as_json: bool, columns: Mapping[str, object]
 def moment(stamp: str | None) -> str:
     from datetime import datetime
 
-    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S}" if stamp else ""
+    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S %Z}" if stamp else ""
 
 
 def amount(credits: float) -> str:

@@ -9,6 +9,7 @@ from perdure.cli.output import as_text, inert, moment, say
 from perdure.client.api import Api
 from perdure.errors import Invalid, PerdureError
 from perdure.graph import paths
+from perdure.graph.edits import misfits
 from perdure.graph.values import Json, shown
 
 
@@ -55,12 +56,18 @@ def ask(api: Api, approval: Json) -> None:
                     return
                 case "e" | "edit" if approval["editable"]:
                     lead = "" if isinstance(data, dict | list) else ".="
-                    data = edited(data, [lead + _line("New value: " if lead else "Change (PATH=VALUE): ", overtaken)])
+                    new = edited(data, [lead + _line("New value: " if lead else "Change (PATH=VALUE): ", overtaken)])
+                    for problem in misfits(approval["original_data"], new):
+                        raise Invalid(problem.message)
+                    data = new
                 case "l" | "later":
                     say(f"Decide it with `perdure approve {approval['id'][:8]}`, or with `reject`.")
+                    say("This goes on following the run. Ctrl-C leaves it waiting.")
                     return
         except _Overtaken:
-            say()
+            now = api.get(route)
+            by = f" by {now['decided_by']}" if now["decided_by"] else ""
+            say("" if now["status"] == "pending" else f"\nMeanwhile it was {now['status']}{by}.")
             return
         except PerdureError as error:
             say(error.message)

@@ -36,6 +36,7 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Inputs as YAML or JSON; - reads standard input.")
     ] = None,
     budget: _Budget = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", hidden=True)] = False,
     detach: _Detach = False,
     wait: _Wait = False,
     as_json: AsJson = False,
@@ -48,6 +49,8 @@ def run(
     from perdure.cli.following import follow
     from perdure.graph import reading
 
+    if dry_run:
+        raise Invalid("This version of Perdure has no dry runs, so nothing was started.")
     if budget is not None and not 0 <= budget <= 10**12:
         raise Invalid("--budget must be a number of credits, 0 or more.")
     path = Path(graph)
@@ -152,7 +155,7 @@ def runs(
 @app.command()
 def show(
     run: RunId,
-    step: Annotated[str | None, typer.Argument(help="A step's id, to see its inputs and outputs.")] = None,
+    step: Annotated[str | None, typer.Argument(help="A step's id, or a node for its first step.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a run and its steps, or one step in full."""
@@ -160,6 +163,7 @@ def show(
     from perdure.client.api import segment
 
     api = connect()
+    step = f"{step}:1" if step and ":" not in step else step
     found = api.get(f"/runs/{full_id(api, run)}" + (f"/steps/{segment(step)}" if step else ""))
     if step or as_json:
         emit_json(found)

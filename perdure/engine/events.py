@@ -15,10 +15,18 @@ class Reported:
 
 
 @dataclass(frozen=True, slots=True)
+class Lost:
+    """No outcome of this step's job will be reported, so the same job is to be handed out again."""
+
+    step: str
+
+
+@dataclass(frozen=True, slots=True)
 class Opened:
     scope: str
     sent: ByWire = field(default_factory=dict)
     failure: Note | None = None
+    label: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +38,8 @@ class Recalled:
     graph: str
     node: str
     args: ByWire
+    older: Parcels
+    """The other entries that the job had, oldest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,4 +78,4 @@ class Cancelled:
     pass
 
 
-Event: TypeAlias = Reported | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled
+Event: TypeAlias = Reported | Lost | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from perdure.engine.parcels import ByWire, Parcels
 from perdure.engine.state import Fan, Note, Reason
+from perdure.graph.values import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class RunStep:
     """How many jobs the step has had, this one included."""
     graph: str = ""
     scope: str = ""
+    place: str = ""
     depth: int = 0
     args: ByWire = field(default_factory=dict)
     undo: bool = False
@@ -44,10 +46,10 @@ class OpenScope:
 
 @dataclass(frozen=True, slots=True)
 class RecallUndo:
-    """Read one entry of a scope's undo log. Answered by `Recalled`."""
+    """Read the newest of these entries of a scope's undo log. Answered by `Recalled`."""
 
     scope: str
-    entry: Parcels
+    entries: Parcels
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +72,8 @@ Job: TypeAlias = RunStep | OpenScope | RecallUndo | CloseScope
 @dataclass(frozen=True, slots=True)
 class Done:
     sent: ByWire
-    undo: Parcels = field(default_factory=list)
+    undo: Json = None
+    """What undoing it will need. It is small: values in it are parcels."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,12 +32,17 @@ def weight(lists: Iterable[Parcels]) -> int:
     return sum(80 + len(json.dumps(parcel.value)) for parcels in lists for parcel in parcels)
 
 
-def take_first(parcels: Parcels) -> Parcel:
-    head = parcels[0]
-    if head.count == 1:
-        return parcels.pop(0)
-    parcels[0] = replace(head, start=head.start + 1, count=head.count - 1)
-    return replace(head, count=1)
+def take(parcels: Parcels, wanted: int) -> Parcels:
+    """Removes that many values from the front."""
+    taken = []
+    while wanted:
+        if (head := parcels[0]).count <= wanted:
+            taken.append(parcels.pop(0))
+        else:
+            parcels[0] = replace(head, start=head.start + wanted, count=head.count - wanted)
+            taken.append(replace(head, count=wanted))
+        wanted -= taken[-1].count
+    return taken
 
 
 def take_last(parcels: Parcels) -> Parcel:

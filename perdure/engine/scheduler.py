@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from perdure.engine import events, jobs
-from perdure.engine.parcels import ByWire, Parcel, take_first, take_last
+from perdure.engine.parcels import ByWire, Parcel, take, take_last
 from perdure.engine.state import Fan, Note, Phase, Reason, Scope, State, Step
 from perdure.engine.wires import Wires
-from perdure.graph.plan import ROOT, Lane, Node, Plan
+from perdure.graph.plan import ROOT, Graph, Lane, Node, Plan
 from perdure.graph.topology import Topology
 
 MAX_OPEN = 2000
-"""With this many steps and scopes open, a node or a fan that has one open already waits for room."""
-MAX_SCOPES = 5000
+"""With this much open, a node or a fan that has something open already waits for room. That bounds the state."""
+MAX_OVERLOAD = 10_000
 MAX_NOTES = 100
 
 _SHARED_WAITS = (Reason.BUDGET, Reason.CREDITS, Reason.PAUSED)
@@ -42,6 +42,8 @@ class Engine:
         self._crowded: dict[_Candidate, Lane] = {}
         self._chores: dict[str, None] = {}
         self._children: dict[str, dict[str, None]] = {}
+        self._load = sum(_size(self.node_of(step)) for step in state.steps.values())
+        self._load += sum(_size(wires.graph) for wires in self._wires.values())
         self.waiting = {key: step for key, step in state.steps.items() if step.phase is Phase.WAITING}
         for key, step in state.steps.items():
             if step.phase in (Phase.READY, Phase.CHILDREN):
@@ -98,16 +100,19 @@ class Engine:
         match event:
             case events.Reported(key, outcome):
                 self._reported(key, state.steps[key], outcome)
-            case events.Opened(key, sent, failure):
+            case events.Opened(key, sent, failure, label):
                 wires = self._wires[key]
+                wires.scope.place += f":{label}"
                 wires.scope.opened, wires.scope.item = True, []
                 if failure:
                     self._fail(key, failure)
                 wires.deliver(sent)
                 self._offer(key, wires.review(wires.graph.nodes))
                 self._settle(key)
-            case events.Recalled(key, undone, graph, node, args):
+            case events.Recalled(key, undone, graph, node, args, older):
+                state.scopes[key].undo += older
                 state.steps[f"{undone}:undo"] = step = Step(key, node, Phase.READY, args, undoes=graph)
+                self._load += _size(self.node_of(step))
                 state.scopes[key].open[node] = [f"{undone}:undo"]
                 self._resume(f"{undone}:undo", step)
             case events.Closed():
@@ -115,6 +120,9 @@ class Engine:
             case events.Signalled(name, payload):
                 state.signals.setdefault(name, []).append(payload)
                 self._match_signals(name)
+            case events.Lost(key):
+                state.steps[key].calls -= 1
+                self._resume(key, state.steps[key])
             case events.Woken(target):
                 self._wake(target)
             case events.TimePassed(now):
@@ -133,7 +141,7 @@ class Engine:
         """The oldest candidate that may go ahead. The others are offered again when what holds them back ends."""
         if self.state.paused:
             return None
-        crowded = len(self.state.steps) + len(self.state.scopes) >= MAX_OPEN
+        crowded = self._load >= MAX_OPEN
         while self._crowded and not crowded:
             held, its_lane = self._crowded.popitem()
             self._candidates[its_lane][held] = None
@@ -180,6 +188,7 @@ class Engine:
         scope.fired[name] = number = scope.fired.get(name, 0) + 1
         step = f"{key}.{name}:{number}" if key else f"{name}:{number}"
         self.state.steps[step] = Step(key, name, Phase.READY, wires.take(name))
+        self._load += _size(wires.graph.nodes[name])
         scope.open.setdefault(name, []).append(step)
         self._offer(key, wires.review([name]))
         return step
@@ -194,6 +203,7 @@ class Engine:
             call=step.calls,
             graph=self._graph_of(step),
             scope=step.scope,
+            place=self.state.scopes[step.scope].place,
             depth=self.state.scopes[step.scope].depth,
             args=step.args,
             undo=step.undoes is not None,
@@ -212,8 +222,12 @@ class Engine:
             fan = None if scope.caller is None else self.state.steps[scope.caller].fan
             inputs, item = (fan.inputs, scope.item) if fan else (scope.item, [])
             return jobs.OpenScope(key, scope.graph, inputs, item, scope.index)
-        if scope.stopped and scope.undo and not self.state.cancelled:
-            return jobs.RecallUndo(key, [take_last(scope.undo)])
+        # One that was stopped along with its caller leaves its log to the caller's scope, so that all go newest first.
+        overruled = self.state.cancelled or (scope.caller is not None and self.state.steps[scope.caller].halted)
+        if scope.stopped and scope.undo and not overruled:
+            entries = [take_last(scope.undo)] if scope.undoing else scope.undo
+            scope.undo, scope.undoing = scope.undo if scope.undoing else [], True
+            return jobs.RecallUndo(key, entries)
         for warning in () if scope.stopped else wires.leftovers():
             _note(self.state.warnings, warning)
         return jobs.CloseScope(key, scope.graph, scope.index, wires.outputs(), wires.skipped(), scope.failure)
@@ -234,7 +248,9 @@ class Engine:
         wires = self._wires[step.scope]
         match outcome:
             case jobs.Done(sent, undo):
-                wires.scope.undo += undo
+                if undo is not None:
+                    self.state.undoable += 1
+                    wires.scope.undo.append(Parcel([self.state.undoable, undo]))
                 self._end(step, sent)
             case jobs.Failed(error, sent):
                 if step.undoes is not None:
@@ -242,7 +258,8 @@ class Engine:
                     _note(self.state.errors, Note("undo-failed", message, step.node))
                 elif step.node not in wires.topology.handled:
                     if wires.graph.keep_going:
-                        _note(self.state.errors, error)
+                        where = f" (in step {key})" if step.scope else ""
+                        _note(self.state.errors, replace(error, message=error.message + where))
                     else:
                         self._fail(step.scope, error)
                 self._end(step, sent)
@@ -277,6 +294,7 @@ class Engine:
         step.phase, step.sent, step.args, step.approved, step.fan = Phase.DONE, sent, {}, [], None
         firings = wires.scope.open[step.node]
         while firings and steps[firings[0]].phase is Phase.DONE:
+            self._load -= _size(self.node_of(step))
             self._offer(step.scope, wires.deliver(steps.pop(firings.pop(0)).sent))
         if not firings:
             del wires.scope.open[step.node]
@@ -299,14 +317,14 @@ class Engine:
         queue = self.state.signals.get(name, [])
         for key, step in list(self.state.steps.items()) if queue else ():
             if queue and step.signal == name:
-                step.memo = [take_first(queue)]
+                step.memo = take(queue, 1)
                 self._resume(key, step)
         if not queue:
             self.state.signals.pop(name, None)
 
     def _expire(self, now: float) -> None:
         if self.state.deadline is not None and self.state.deadline <= now and not self.finished:
-            self.state.deadline = None
+            self.state.deadline, self.state.paused = None, False
             if not self.state.scopes[ROOT].stopped:
                 self._fail(ROOT, Note("run-timeout", "The run did not end within settings.timeout."))
         due = [(s.deadline, key) for key, s in self.waiting.items() if s.deadline is not None and s.deadline <= now]
@@ -320,14 +338,16 @@ class Engine:
         step = self.state.steps[caller]
         key = caller if fan.items is None else f"{caller}:{fan.started}"
         depth = self.state.scopes[step.scope].depth + 1
-        scope = Scope(fan.graph, caller, fan.started, depth, [take_first(fan.items)] if fan.items else [])
+        item = [parcel for values in (fan.items, fan.labels) if values for parcel in take(values, 1)]
+        scope = Scope(fan.graph, caller, fan.started, depth, fan.place, item)
         fan.started += 1
         self.state.scopes[key], self._wires[key] = scope, Wires(scope, self._graphs[fan.graph])
         self._children.setdefault(caller, {})[key] = None
         self._chores[key] = None
         self._tend(caller, step)
-        if len(self.state.scopes) > MAX_SCOPES:
-            message = f"More than {MAX_SCOPES:,} sub-graphs were open at once. Lower concurrency, or recurse less."
+        self._load += _size(self._wires[key].graph)
+        if self._load > MAX_OVERLOAD:
+            message = "Too many nested sub-graphs were open at once. Lower concurrency, or recurse less."
             self._fail(key, Note("scope-limit", message, step.node))
 
     def _tend(self, key: str, step: Step) -> None:
@@ -350,7 +370,7 @@ class Engine:
             self._fail(event.scope, event.failure)  # It undoes its steps, and is then closed again.
             return
         scope = self.state.scopes.pop(event.scope)
-        del self._wires[event.scope]
+        self._load -= _size(self._wires.pop(event.scope).graph)
         if scope.caller is None:
             return
         step, siblings = self.state.steps[scope.caller], self._children[scope.caller]
@@ -358,7 +378,8 @@ class Engine:
         del siblings[event.scope]
         if not siblings:
             del self._children[scope.caller]
-        self.state.scopes[step.scope].undo += scope.undo
+        if step.undoes is None:
+            self.state.scopes[step.scope].undo += scope.undo
         if scope.failure or not scope.stopped:
             step.fan.results += event.result
             step.fan.failed += scope.failure is not None
@@ -404,6 +425,11 @@ class Engine:
         self._resume(key, step)
         if self.state.cancelled:  # The record of a cancelled run is closed all at once, at its end.
             self._end(step, {})
+
+
+def _size(part: Node | Graph) -> int:
+    """What an open step or scope counts for: each of its wires may hold a value."""
+    return 1 + len(part.wires) // 8
 
 
 def _note(notes: list[Note], note: Note) -> None:

@@ -49,6 +49,10 @@ class Fan:
     total: int = 1
     concurrency: int = 1
     skip_failures: bool = False
+    place: str = ""
+    """What its scopes are known by from one retry of the run to the next."""
+    labels: Parcels = field(default_factory=list)
+    """What each item is known by, if not by its index: in a retry, items may have moved."""
     started: int = 0
     done: int = 0
     failed: int = 0
@@ -89,8 +93,9 @@ class Scope:
     caller: str | None = None
     index: int = 0
     depth: int = 0
+    place: str = ""
     item: Parcels = field(default_factory=list)
-    """Until it is opened: its item of a fan, or the run's inputs."""
+    """Until it is opened: its item of a fan and that item's label, or the run's inputs."""
     opened: bool = False
     queues: ByWire = field(default_factory=dict)
     last: ByWire = field(default_factory=dict)
@@ -103,7 +108,9 @@ class Scope:
     stopped: bool = False
     failure: Note | None = None
     undo: Parcels = field(default_factory=list)
-    """How to undo each finished step, oldest first."""
+    """`[order, entry]` for each finished step that can be undone."""
+    undoing: bool = False
+    """Whether `undo` has been sorted, oldest first."""
 
 
 @dataclass(slots=True)
@@ -113,6 +120,7 @@ class State:
     signals: dict[str, Parcels] = field(default_factory=dict)
     errors: list[Note] = field(default_factory=list)
     warnings: list[Note] = field(default_factory=list)
+    undoable: int = 0
     deadline: float | None = None
     paused: bool = False
     cancelled: bool = False
@@ -125,4 +133,4 @@ class State:
         for step in self.steps.values():
             yield from (step.approved, step.memo, *step.args.values(), *step.sent.values())
             if step.fan:
-                yield from (step.fan.inputs, step.fan.items or [], step.fan.results)
+                yield from (step.fan.inputs, step.fan.items or [], step.fan.labels, step.fan.results)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from perdure.engine.parcels import ByWire, Parcels, count, take_first, take_last
+from perdure.engine.parcels import ByWire, Parcels, count, take, take_last
 from perdure.engine.state import Note, Scope
 from perdure.graph.paths import show
 from perdure.graph.topology import Topology
@@ -53,7 +53,7 @@ class Wires:
             if wire.collect:
                 args[index], scope.closed[index] = scope.queues.pop(index, []), False
             else:
-                args[index] = [take_first(scope.queues[index])]
+                args[index] = take(scope.queues[index], 1)
                 if not scope.queues[index]:
                     del scope.queues[index]
             if wire.static and not node.once:

@@ -26,6 +26,8 @@ class BlockSpec:
     templates: frozenset[str] = frozenset()
     supplies: frozenset[str] | None = None
     """For a block that runs a sub-graph: the sub-graph's inputs that the block itself fills."""
+    asks: bool = False
+    """It succeeds whatever the person decides."""
     sensitive: bool = False
     takes_credential: bool = True
     takes_tools: bool = False

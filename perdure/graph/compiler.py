@@ -1,5 +1,6 @@
 """Checks a document and compiles it to a plan. There is a plan only if there is no error."""
 
+import json
 import re
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from perdure.graph.wiring import Wiring
 MAX_WIRES = 6000
 STORED_GRAPH = re.compile(r"(?P<name>[^@]+)@(?P<version>[1-9][0-9]{0,8})")
 
+_BRACES = re.compile(r"\{\{ ?[\w.]{1,60} ?\}\}")
 _NODE_NAME = re.compile(r"[\w-]+")
 
 
@@ -68,7 +70,7 @@ class _Compiler:
             self._report.add(at, "invalid-name", f"{shown(name)} cannot be a name.", hint)
 
     def _body(self, body: model.Body, at: Path) -> plan.Graph:
-        wiring, settings = Wiring(body, at, self._catalog, self._report), self._graph.settings
+        wiring, settings = Wiring(body, at, self._catalog, self._report, self._graph.graphs), self._graph.settings
         tools = {tool for node in body.nodes.values() for tool in node.tools}
         nodes = {}
         for name, node in body.nodes.items():
@@ -164,6 +166,15 @@ class _Compiler:
             if pin not in constants and not any(path[0] == pin for path in wired):
                 hint = f'Set "{pin}" under "with", or wire it under "from".'
                 add(at, "missing-input", f'{spec.id} needs the input "{pin}".', hint)
+        for pin in sorted(constants.keys() - spec.templates) if spec.sensitive or spec.asks else ():
+            if braces := _BRACES.search(json.dumps(constants[pin])):
+                message = f'"{pin}" is not a template, so {braces[0]} is used as it is written.'
+                add(
+                    (*at, "with", pin),
+                    "not-a-template",
+                    message,
+                    "Wire the value in, or build the text with text.template.",
+                )
         for pin in sorted(spec.templates):
             if (pin,) in wired and any(path[0] == "values" for path in [*wired, *zip(constants)]):
                 message = f'"{pin}" is wired, so it is used as it is and "values" is ignored.'

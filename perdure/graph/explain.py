@@ -99,6 +99,8 @@ def _worded(detail: ErrorDetails, path: Path) -> tuple[str, str, str]:
     match detail["type"]:
         case "missing" if path:
             return "missing-key", f'"{path[-1]}" is missing.', f'Add "{path[-1]}".'
+        case "missing":
+            return "missing-key", "The body is missing.", "Send a JSON object."
         case "extra_forbidden":
             return "unknown-key", f"{shown(path[-1])} is not a key that can stand here.", "Remove it."
         case "mistake":

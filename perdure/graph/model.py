@@ -1,6 +1,7 @@
 """The graph document. YAML, JSON and the API all produce this one model; short forms are spelled out on the way in."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Literal, Self, TypeAlias
 
@@ -18,6 +19,7 @@ InputType: TypeAlias = Literal["string", "number", "integer", "boolean", "list",
 
 
 def _slug(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w[\w. -]{0,99}", name) or name.endswith(" "):
         hint = 'Use up to 100 letters, digits, spaces, ".", "_" and "-", starting with a letter or digit.'
         raise mistake(f"{shown(name)} cannot be a name.", hint)

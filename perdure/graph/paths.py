@@ -12,7 +12,7 @@ from perdure.graph.values import MAX_DEPTH, Json, kind_of, shown, spoken
 
 Path: TypeAlias = tuple[str | int, ...]
 
-MAX_TARGET_INDEX = 10_000
+MAX_TARGET_INDEX = 999
 
 _PART = re.compile(
     r"""\.(?P<plain>[^.\[\]"]+)|\[(?:(?P<index>[0-9]{1,9})|(?P<json>"(?:[^"\\]|\\.)*")|'(?P<raw>[^']*)')\]"""

@@ -36,7 +36,10 @@ _FLOAT = re.compile(r"[-+]?(?:\.[0-9]+|(?:0|[1-9][0-9]*)(?:\.[0-9]*)?)(?:[eE][-+
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}\n]|[^\s,:\[\]{}]+')
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq"))}
-_YAML_HINT = 'Check the indentation, and put quotes around text that holds ": ", " #", braces or brackets.'
+_YAML_HINT = (
+    'Indent with plain spaces, not tabs, and comment with "#". Put quotes around text that starts with a symbol, such '
+    'as ">", or that holds ": ", " #", braces or brackets.'
+)
 _TOO_DEEP = f"The file is nested more than {MAX_DEPTH} levels deep."
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 

@@ -5,7 +5,14 @@ from perdure.graph.paths import Path, show
 from perdure.graph.reading import Document
 
 MAX_PROBLEMS = 200
-_WARNINGS = {"unaligned-join", "wired-template", "triggers-inactive", "unknown-name"}
+_WARNINGS = {
+    "unaligned-join",
+    "wired-template",
+    "triggers-inactive",
+    "unknown-name",
+    "after-any-decision",
+    "not-a-template",
+}
 
 
 class Report:

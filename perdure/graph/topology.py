@@ -21,6 +21,12 @@ class Topology:
             (index for index, wire in enumerate(graph.wires) if wire.node and (wire.optional or wire.collect)),
             key=lambda index: self.upstream[index].bit_count(),
         )
+        merges = {index for index, wire in enumerate(graph.wires) if len({source.node for source in wire.sources}) > 1}
+        merging = sum(self.bit[name] for name, node in graph.nodes.items() if not merges.isdisjoint(node.wires))
+        self.merged = {
+            i for i, wire in enumerate(graph.wires) if wire.collect and (i in merges or self.upstream[i] & merging)
+        }
+        """The collect wires whose order depends on timing."""
 
     def on_cycle(self, name: str) -> bool:
         return bool(self.above[name] & self.bit[name])

@@ -1,5 +1,6 @@
 """Resolves the wires of one graph against its blocks' pins and types."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perdure.graph import model, schemas
@@ -22,7 +23,10 @@ class Origin:
 
 
 class Wiring:
-    def __init__(self, body: model.Body, at: Path, catalog: Catalog, report: Report) -> None:
+    def __init__(
+        self, body: model.Body, at: Path, catalog: Catalog, report: Report, graphs: Mapping[str, model.Body]
+    ) -> None:
+        self._graphs = graphs
         self._body, self._at, self._catalog, self._report = body, at, catalog, report
         self.wires: list[Wire] = []
         self.origins: list[Origin] = []
@@ -72,7 +76,7 @@ class Wiring:
         target = self._parsed(key, at)
         if any(isinstance(part, int) and part > MAX_TARGET_INDEX for part in target):
             message = f"{shown(key)} has an index above {MAX_TARGET_INDEX:,}."
-            self._report.add(at, "invalid-path", message, 'If the number is a key, quote it: body["20000"].')
+            self._report.add(at, "invalid-path", message, 'If the number is a key, quote it: body["2026"].')
         elif not target or spec is None:
             return target
         elif target[0] not in (pins := spec.inputs["properties"]):
@@ -121,6 +125,7 @@ class Wiring:
         else:
             pins = {pin: kind for pin, kind in spec.outputs["properties"].items() if not (undoing and pin == ERROR)}
             schema, owner, noun = spec.outputs, f'"{name}" ({spec.id})', "output"
+            self._check_meaning(spec, path, at, bare)
         if len(path) == 1:
             if bare and name != INPUTS:
                 return schemas.ANY
@@ -135,6 +140,21 @@ class Wiring:
             )
             return add(at, "type-mismatch", message, f"Correct the path, or use {show(path[:2])} as a whole.")
         return kinds
+
+    def _check_meaning(self, spec: BlockSpec, path: Path, at: Path, bare: bool) -> None:
+        """What a pin's schema cannot show."""
+        name = str(path[0])
+        if bare and spec.asks and len(path) == 1:
+            message = f'"{name}" ends successfully whether it is approved, rejected or expired, and this then runs.'
+            self._report.add(
+                at, "after-any-decision", message, f"To run only once it is approved, write {name}.approved."
+            )
+        called = self._body.nodes[name].with_.get("graph") if spec.supplies is not None else None
+        if isinstance(called, str) and (callee := self._graphs.get(called)):
+            for output in {"outputs": path[2:3], "results": path[3:4]}.get(str(path[1:2] and path[1]), ()):
+                if str(output) not in callee.outputs:
+                    message = f'The sub-graph "{called}" has no output {shown(output)}.'
+                    self._report.add(at, "unknown-pin", message, suggest(output, callee.outputs, "Its outputs are"))
 
     def _refuse(self, at: Path, code: str, message: str, hint: str) -> frozenset[str]:
         self._report.add(at, code, message, hint)

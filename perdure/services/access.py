@@ -95,10 +95,9 @@ async def remove_member(database: Database, caller: Caller, name: str) -> None:
         )
 
 
-async def members(database: Database, workspace: UUID) -> list[tuple[str, Role]]:
+async def members(session: Session, workspace: UUID) -> list[tuple[str, Role]]:
     query = select(User.name, Member.role).where(Member.workspace_id == workspace, Member.user_id == User.id)
-    async with database.transaction() as session:
-        return [(name, cast(Role, role)) for name, role in await session.exec(query.order_by(User.name))]
+    return [(name, cast(Role, role)) for name, role in await session.exec(query.order_by(User.name))]
 
 
 def _check_other(caller: Caller, name: str) -> None:

@@ -9,13 +9,14 @@ from sqlmodel import col, select
 
 from perdure.blocks.failures import BlockError
 from perdure.blocks.runner import check_inputs
+from perdure.engine.state import Note
 from perdure.errors import Conflict, Forbidden, Invalid, NotFound, PerdureError, Problem
 from perdure.graph import model
 from perdure.graph.durations import seconds
 from perdure.graph.edits import misfits
 from perdure.graph.explain import listed
 from perdure.graph.values import Json, digest
-from perdure.services import records
+from perdure.services import access, records
 from perdure.services.access import Caller
 from perdure.services.platform import Platform
 from perdure.store.journal import Journal
@@ -60,6 +61,16 @@ def request(
     for name in journal.run.standing_approvals.get(_node_key(approval), ()):
         _stand(journal, approval, name)
     return approval
+
+
+async def warn_if_undecidable(journal: Journal, approval: Approval) -> None:
+    """It waits all the same, since the missing users can still be added."""
+    if approval.terms["approvers"] or approval.terms["required"] > 1:
+        found = await access.members(journal.session, approval.workspace_id)
+        able = [name for name, role in found if role != "viewer" and _may_decide(approval, name)]
+        if len(able) < approval.terms["required"]:
+            message = f"Too few users can decide the approval ({listed(able)}). Add one with `perdure member add NAME`."
+            records.warn(journal, Note("too-few-approvers", message, approval.node))
 
 
 def tend(journal: Journal, approval: Approval) -> None:

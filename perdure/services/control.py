@@ -7,6 +7,7 @@ from sqlmodel import col, select
 
 from perdure.blocks.failures import BlockError
 from perdure.blocks.runner import check_output
+from perdure.engine.parcels import Parcel
 from perdure.engine.state import Reason
 from perdure.errors import Conflict, Invalid, NotFound
 from perdure.graph.values import Json
@@ -17,6 +18,9 @@ from perdure.store import ledger
 from perdure.store.tables import Event, Run, now
 from perdure.store.values import encode
 from perdure.workflows.payloads import adapter
+
+SIGNAL_BYTES = 500
+"""A larger payload travels by reference, since signals pile up in a history even while no worker runs."""
 
 
 def _check_live(run: Run) -> None:
@@ -59,7 +63,7 @@ async def send_signal(
         if key and (await journal.session.exec(sent.where(col(Event.data)["key"].as_string() == key).limit(1))).first():
             return journal.run
         _check_live(journal.run)
-        parcel = journal.values.parcel(payload)
+        [parcel] = journal.values.light({name: [Parcel(payload)]}, SIGNAL_BYTES)[name]
         journal.log("run.signalled", signal=name, by=caller.name, key=key)
         journal.command("signal", name=name, payload=adapter(type(parcel)).dump_python(parcel, exclude_defaults=True))
     return journal.run
@@ -84,13 +88,26 @@ async def resolve(
     step_id: str,
     action: Literal["retry", "done", "fail"],
     outputs: dict[str, Json],
+    key: str | None,
 ) -> Run:
-    """Says what became of a step of unknown outcome."""
+    """Says what became of a step of unknown outcome. The same `key` again does nothing, even if it is unknown anew."""
     if outputs and action != "done":
         raise Invalid('"outputs" goes only with the action "done".')
     async with platform.journal(caller.workspace, run_id) as journal:
         if (step := await journal.step(step_id)) is None:
             raise NotFound("step", step_id)
+        resolution = {"action": action, "by": caller.name, "at": now().isoformat(), "key": key}
+        if key and step.resolution and (step.resolution["key"], step.resolution["action"]) == (key, action):
+            return journal.run
+        if (
+            journal.run.finished_at
+            and action != "retry"
+            and step in await records.doubtful_undos(journal.session, run_id)
+        ):
+            step.resolution, step.status = resolution, "completed" if action == "done" else "failed"
+            step.maybe_done, step.progress = False, None
+            journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
+            return journal.run
         if step.reason != Reason.OUTCOME_UNKNOWN:
             if step.resolution and step.resolution["action"] == action:
                 return journal.run
@@ -100,9 +117,8 @@ async def resolve(
             raise Conflict(f"Step {step_id} is {step.status}; only a step of unknown outcome can be resolved.")
         _check_live(journal.run)
         yields = _yields(platform, step.block, outputs)
-        step.resolution = {"action": action, "by": caller.name, "at": now().isoformat()}
-        step.resolution["yields"] = encode(journal.values.parcel(yields))
-        step.maybe_done = action == "done"
+        step.resolution = resolution | {"yields": encode(journal.values.parcel(yields))}
+        step.maybe_done, step.begun = action == "done", step.begun and action != "fail"
         records.stir(step)
         journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
         journal.command("wake", step=step.id)

@@ -90,8 +90,7 @@ async def check_plan(platform: Platform, workspace: UUID, plan: Plan) -> None:
     async with platform.database.transaction() as session:
         for (name, _), (node_name, provider) in wanted.items():
             if fault := _fault(await _find(session, workspace, name), name, provider):
-                hint = f"Add it with: {command(name, provider)}"
-                problems.append(Problem("missing-credential", f"nodes.{node_name}", fault, hint))
+                problems.append(Problem("missing-credential", f"nodes.{node_name}", *fault))
     if problems:
         raise Invalid(
             " ".join(f"{p.message} {p.hint}." for p in problems), code="missing-credential", problems=problems
@@ -106,18 +105,23 @@ async def for_step(platform: Platform, workspace: UUID, name: str, provider: Pro
             row = await _find(session, workspace, name)
         fault = _fault(row, name, provider)
         if row is None or fault or row.id == tried:
-            fault = fault or f'The secret of the credential "{name}" is gone from Vault.'
-            raise BlockError(f"{fault} Add it with: {command(name, provider)}", code="missing-credential")
+            gone = (
+                f'The secret of the credential "{name}" is gone from Vault.',
+                f"Add it with: {command(name, provider)}",
+            )
+            raise BlockError(" ".join(fault or gone), code="missing-credential")
         if (secret := await platform.vault.read(workspace, row.id)) is not None:
             return providers.Credential(name, row.provider, secret["api_key"], row.base_url, tuple(row.hosts))
         tried = row.id  # It may have been replaced between the two reads.
 
 
-def _fault(row: Credential | None, name: str, provider: Provider) -> str | None:
+def _fault(row: Credential | None, name: str, provider: Provider) -> tuple[str, str] | None:
+    """A message and a hint."""
     if row is None:
-        return f'The credential "{name}" is not stored.'
+        return f'The credential "{name}" is not stored.', f"Add it with: {command(name, provider)}"
     if row.provider != provider.name:  # Or a graph could send one service's key to another.
-        return f'The credential "{name}" is for {row.provider}, but this node needs one for {provider.name}.'
+        message = f'The credential "{name}" is for {row.provider}, but this node needs one for {provider.name}.'
+        return message, f"Name another, and add it with: {command('NAME', provider)}"
     return None
 
 

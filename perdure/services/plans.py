@@ -84,7 +84,7 @@ class Plans:
         return await asyncio.to_thread(compile_graph, document, self._registry, wait_for_sensitive=sensitive)
 
     async def link(self, workspace: UUID, compiled: Compiled) -> Plan:
-        """A version can call only versions that were stored before it, so linking ends."""
+        """A version can call only versions that were stored before it, so linking ends. Adds to the warnings."""
         graphs: dict[str, Graph] = {}
         queue, queued = [(ROOT, compiled)], set()
         while queue:
@@ -101,6 +101,7 @@ class Plans:
                                 workspace, stored["name"], int(stored["version"]), sensitive
                             )
                             queue.append((key, callee))
+                            compiled.warnings.extend(_unapplied(callee, node.calls))
             for name, graph in part.plan.graphs.items():
                 graphs[keys[name]] = replace(graph, nodes={n: _relinked(node, keys) for n, node in graph.nodes.items()})
             if sum(len(graph.nodes) for graph in graphs.values()) > MAX_LINKED_NODES:
@@ -119,3 +120,12 @@ class Plans:
 
 def _relinked(node: Node, keys: dict[str, str]) -> Node:
     return replace(node, calls=node.calls and keys[node.calls], undo=node.undo and _relinked(node.undo, keys))
+
+
+def _unapplied(callee: Compiled, name: str) -> list[Problem]:
+    hint = "They belong to a whole run: set them in this graph."
+    return [
+        Problem("callee-setting", "", f"The {key} of {name} does not apply when it is called.", hint, None, "warning")
+        for key in ("budget", "timeout")
+        if getattr(callee.graph.settings, key) is not None
+    ]

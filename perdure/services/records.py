@@ -1,13 +1,16 @@
 """Changes to a run's record that both the API and the activities make. Each runs inside the run's journal."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
+from uuid import UUID
 
-from sqlmodel import col, update
+from sqlmodel import col, select, update
 
 from perdure.engine.state import Note, Reason
 from perdure.graph.values import Json
 from perdure.store import ledger
+from perdure.store.database import Session
 from perdure.store.journal import Journal
 from perdure.store.tables import Approval, Step, now
 
@@ -31,13 +34,14 @@ def stir(step: Step) -> None:
 
 def finish(journal: Journal, step: Step, status: str, **data: Json) -> None:
     stir(step)
+    step.maybe_done |= step.begun
     step.status, step.claim, step.finished_at = status, None, now()
     journal.log(f"step.{status}", step.id, step.node, **data)
 
 
 def abandon(journal: Journal, step: Step) -> None:
     """Ends a step that the run no longer waits for, without hiding that it may have had its effect."""
-    step.maybe_done |= step.claim is not None
+    step.maybe_done |= step.begun or step.claim is not None
     if step.maybe_done and step.effect == "once":
         finish(journal, step, Reason.OUTCOME_UNKNOWN.value)
         warn(journal, Note("outcome-unknown", f"Step {step.id} may or may not have had its effect.", step.node))
@@ -49,6 +53,13 @@ def warn(journal: Journal, note: Note) -> None:
     warnings = journal.run.warnings
     if asdict(note) not in warnings and len(warnings) < MAX_WARNINGS:
         journal.run.warnings = [*warnings, asdict(note)]
+
+
+async def doubtful_undos(session: Session, run: UUID) -> Sequence[Step]:
+    """The undos of an ended run that did not finish, yet may have had their effect."""
+    started = col(Step.maybe_done) | col(Step.progress).is_not(None)
+    query = select(Step).where(Step.run_id == run, col(Step.id).endswith(":undo"), Step.status != "completed", started)
+    return (await session.exec(query)).all()
 
 
 async def wake_spenders(journal: Journal) -> None:

@@ -70,6 +70,10 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
     old = await runs.get(platform, caller.workspace, run_id)
     if old.finished_at is None:
         raise Conflict("The run has not ended. Wait for it, or cancel it first.")
+    async with platform.database.transaction() as session:
+        for undo in await records.doubtful_undos(session, old.id):
+            advice = f"Find out, and say so first: perdure resolve {old.id} {undo.id} done|fail"
+            raise Conflict(f"A retry must know whether {undo.id} took effect. {advice}", code="outcome-unknown")
     if changes.version is None:
         program = await platform.plans.load(caller.workspace, old.plan)
     else:

@@ -144,7 +144,13 @@ class Step(SQLModel, table=True):
     __table_args__ = (
         Index("steps_in_order", "run_id", "position"),
         Index("steps_open", "run_id", "position", postgresql_where=text("finished_at IS NULL")),
-        Index("steps_by_input", "run_id", "fingerprint", postgresql_where=text("fingerprint IS NOT NULL")),
+        Index(
+            "steps_by_input",
+            "run_id",
+            "fingerprint",
+            "idempotency_key",
+            postgresql_where=text("fingerprint IS NOT NULL"),
+        ),
     )
     run_id: UUID = _run(primary_key=True)
     id: str = Field(primary_key=True)
@@ -166,6 +172,8 @@ class Step(SQLModel, table=True):
     """The attempt that has begun and not yet reported."""
     maybe_done: bool = False
     """An attempt may have had its effect without saying so."""
+    begun: bool = False
+    """It has had its effect, or part of it, and polls for the rest."""
     effect: str = "pure"
     inputs: Json = _json(default=None)
     outputs: Json = _json(default=None)
@@ -175,10 +183,13 @@ class Step(SQLModel, table=True):
     outcome_call: int = 0
     resolution: Json = _json(default=None)
     progress: Json = _json(default=None)
+    labels: Json = _json(default=None)
+    """For a fan-out in a retry: what each of its items is known by."""
     cost: int = _amount()
     fingerprint: str | None = None
     """Of its scope, node and inputs: what a retried run finds it by."""
     idempotency_key: str | None = None
+    """What it is known by from one retry of its run to the next."""
     reused_from: UUID | None = None
     burst: int | None = None
     started_at: datetime = Field(default_factory=now)

@@ -35,6 +35,8 @@ PACK_BYTES = 250_000
 # A history is continued as new at the first quiet moment after ROLL_*, and nothing starts once it may reach FULL_*.
 ROLL_EVENTS, ROLL_BYTES = 4000, 4_000_000
 FULL_EVENTS, FULL_BYTES = 8000, 7_500_000
+# Past LAST_*, which only signals can bring about, it does not wait: the steps in flight are picked up by the next one.
+LAST_EVENTS, LAST_BYTES = 9000, 9_000_000
 _REPLY_EVENTS, _REPLY_BYTES = 5, 34_000
 
 
@@ -86,6 +88,7 @@ class RunGraph:
 
     @workflow.signal(name=messages.COMMAND)
     def command(self, body: Any = None, *_: Any) -> None:
+        self._stirred = True  # Even one that is ignored has made the history longer.
         with suppress(ValidationError):
             command: Command = adapter(Command).validate_python(body)
             if command.seq > self._applied:
@@ -100,6 +103,8 @@ class RunGraph:
     async def _drive(self) -> Ending | None:
         """Runs until the run ends, or until its history should."""
         while True:
+            if self._overfull():
+                self._let_go()
             self._absorb()
             if not self._in_flight and self._should_roll():
                 return None
@@ -112,7 +117,7 @@ class RunGraph:
             more = self._needs_burst() or self._can_start()
             if more and (started or self._task_bytes > TASK_BYTES or self._task_seconds > TASK_SECONDS):
                 await workflow.sleep(timedelta(milliseconds=1), summary="checkpoint")
-            elif more or self._inbox:
+            elif more or self._inbox or (self._overfull() and not self._in_flight):
                 continue
             else:
                 self._stirred = False
@@ -155,7 +160,7 @@ class RunGraph:
 
     def _can_start(self) -> bool:
         room = len(self._in_flight) < MAX_IN_FLIGHT and self._unpacked <= PACK_BYTES and not self._full()
-        return room and self._engine.has_job(Lane.ACTIVITY)
+        return room and not self._overfull() and self._engine.has_job(Lane.ACTIVITY)
 
     def _start_steps(self) -> bool:
         started = False
@@ -208,6 +213,19 @@ class RunGraph:
             info.get_current_history_length() + pending * _REPLY_EVENTS > FULL_EVENTS
             or info.get_current_history_size() + self._task_bytes + pending * _REPLY_BYTES > FULL_BYTES
         )
+
+    def _overfull(self) -> bool:
+        info = workflow.info()
+        long = info.get_current_history_length() > LAST_EVENTS or info.get_current_history_size() > LAST_BYTES
+        return long and workflow.cancellation_reason() is None
+
+    def _let_go(self) -> None:
+        """An attempt goes on without its activity, and the same call finds it running or recorded."""
+        for task, step in list(self._in_flight.items()):
+            if step is not None and not task.done():
+                task.remove_done_callback(self._landed)
+                del self._in_flight[task]
+                self._inbox.append(events.Lost(step))
 
     def _continue_as_new(self) -> NoReturn:
         self._absorb()

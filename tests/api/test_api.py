@@ -129,7 +129,7 @@ BAD = [
     ("POST", "/graphs", b"#" * 5_000_001, 422, "larger than 5 MB"),
     ("POST", "/runs", b"{", 422, "not valid JSON"),
     ("POST", "/runs", b"[]", 422, "not a JSON object"),
-    ("POST", "/runs", b"[" * 100_000, 400, "parsing the body"),
+    ("POST", "/runs", b"[" * 100_000, 422, "nested more than 100"),
     ("POST", "/runs", '{"graph": "nope"}', 404, 'no graph "nope"'),
     ("POST", "/runs", '{"graph": "test"}', 422, 'input "it" is missing'),
     ("POST", "/runs", '{"graph": "test", "inputs": {"it": 1, "et": 1}}', 422, 'no input "et"'),
@@ -186,8 +186,8 @@ def test_a_run_is_refused_for_a_missing_or_mismatched_credential_with_the_comman
     )
     problems = ada.raw("POST", "/runs", json={"graph": "test"}).json()["problems"]
 
-    hints = ["perdure credential set groq", "perdure credential set shop --provider http --host HOST"]
-    assert ([problem["hint"].removeprefix("Add it with: ") for problem in problems], list(ada.items("/runs"))) == (
+    hints = ["perdure credential set groq", "perdure credential set NAME --provider http --host HOST"]
+    assert ([problem["hint"].partition("it with: ")[2] for problem in problems], list(ada.items("/runs"))) == (
         hints,
         [],
     )

@@ -177,3 +177,9 @@ async def test_a_name_is_checked_each_time_it_resolves_and_the_checked_address_i
 
     assert (error.code, answers, elsewhere.calls()) == ("address-refused", [], [])
     assert [call.headers["host"] for call in standin.calls()] == [f"shifty.test:{standin.port}"]
+
+
+async def test_bytes_that_are_no_text_arrive_whole(run, standin):
+    result = await run("http.request", url=standin.on("/a.pdf", Reply(200, b"%PDF\xff\x80")))
+
+    assert result["body"] == {"name": "a.pdf", "base64": "JVBERv+A"}

@@ -224,7 +224,7 @@ def test_the_workspace_commands(ada):
         == "Balance 5, held 0, spent 0. The balance may go below zero by at most 1.5.\n"
     )
     assert "needs the role owner" in perdure("credits", "grant", "5", env=os.environ | remote).stderr
-    assert ada.cli("credits", "ledger").stdout.splitlines()[1].split()[2:] == ["grant", "5"]
+    assert ada.cli("credits", "ledger").stdout.splitlines()[1].split()[3:] == ["grant", "5"]
     assert ada.cli("member", "list").stdout.split() == ["NAME", "ROLE", "ada", "owner", "bo", "approver"]
     assert ada.get("/prices")["items"] == [{"model": "compatible/m", "input": 1, "output": 2}]
 

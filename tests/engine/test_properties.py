@@ -117,6 +117,8 @@ def test_a_failure_starts_nothing_more_and_undoes_each_finished_step_once(seed):
         for scope in {job.scope for job in done} if failures else ():
             own = [job.step for job in done if job.scope == scope]
             assert [step for step in undone if step in own] == own[::-1]
+        if failures and not failures[0][1].scope and len(failures) == 1:
+            assert undone == [job.step for job in done][::-1]
         for at, failed in failures:
             inside = f"{failed.scope}." if failed.scope else ""
             assert not [job.step for what, job in work[at:] if what == "start" and job.step.startswith(inside)]

@@ -237,7 +237,7 @@ def test_a_guarded_step_that_is_rejected_fails_without_running(ada, standin):
     ada.decide(ada.pending(run)[0], False, comment="No.")
 
     assert ada.wait(run)["outputs"] == {
-        "why": {"code": "rejected", "message": "ada rejected the step. No.", "node": "pay"}
+        "why": {"code": "rejected", "message": "ada rejected the step: No.", "node": "pay"}
     }
     assert standin.calls() == []
 
@@ -312,3 +312,22 @@ def test_a_signal_cannot_stand_in_for_a_named_approver(stack, ada, standin):
     assert (ada.wait(run)["status"], standin.calls()) == ("waiting", [])
     ada.member("bo").decide(ada.pending(run)[0])
     assert ada.ended(run)["status"] == "completed"
+
+
+def test_a_signal_sent_twice_does_not_approve_the_next_question(stack, ada):
+    run = ada.run(graph("nodes: {a: {block: human.approve}, b: {block: human.approve, after: a}}"))
+    stack.signal(run, "decision", {"approve": True})
+    eventually(lambda: [approval["node"] for approval in ada.approvals(run)] == ["b"])
+    stack.signal(run, "decision", {"approve": True})
+    eventually(lambda: "decision.refused" in [event["type"] for event in ada.log(run)])
+
+    assert [approval["node"] for approval in ada.approvals(run)] == ["b"]
+    stack.signal(run, "decision", {"approve": True, "approval": "b:1"})
+    assert ada.ended(run)["status"] == "completed"
+
+
+def test_an_approval_that_nobody_can_decide_says_so(ada, standin):
+    assert [warning["code"] for warning in ada.run(asking(standin, approvers=["nobdy"]))["warnings"]] == [
+        "too-few-approvers"
+    ]
+    assert ada.run(asking(standin, approvers=["ada"]))["warnings"] == []

@@ -287,3 +287,10 @@ def test_pure_steps_wait_out_an_outage_of_the_database(stack, ada):
         eventually(lambda: stack.temporal(retrying))
 
     assert ada.ended(run)["outputs"] == {"it": 1}
+
+
+def test_a_pause_does_not_stop_the_deadline(ada):
+    run = ada.start(graph("settings: {timeout: 2s}\nnodes: {ask: {block: human.approve}}"))
+    ada.act(run, "pause")
+
+    assert ([error["code"] for error in ada.ended(run)["errors"]], ada.approvals(run)) == (["run-timeout"], [])

@@ -222,3 +222,14 @@ def test_the_server_refuses_a_private_address_that_is_not_allowed(ada, standin):
         assert ([error["code"] for error in run["errors"]], other.calls()) == (["address-refused"], [])
     finally:
         other.close()
+
+
+def test_a_resolution_that_is_resent_allows_one_more_attempt_only(ada, standin):
+    run = ada.run(request(standin.on("/pay", Reply(502))))
+    for _ in range(2):
+        ada.raw(
+            "POST", f"/runs/{run['id']}/steps/pay:1/resolve", {"Idempotency-Key": "click"}, json={"action": "retry"}
+        )
+        assert ada.wait(run)["waiting_for"][0]["reason"] == "outcome_unknown"
+
+    assert len(standin.calls()) == 2

@@ -1,7 +1,9 @@
+import time
+
 import pytest
 
 from perdure.errors import PerdureError
-from tests.support.stack import graph
+from tests.support.stack import eventually, graph
 from tests.support.standin import Reply, completion
 
 CHAIN = """
@@ -167,3 +169,115 @@ def test_a_bad_retry_is_refused_and_starts_nothing(ada, standin):
 
     codes = [ada.raw("POST", f"/runs/{run['id']}/retry", json=body).status_code for run, body in refusals]
     assert (codes, len(list(ada.items("/runs")))) == ([409, 422, 422, 404, 422, 422], 2)
+
+
+MERGE = """
+    nodes:
+      a: {block: http.request, with: {url: $a}}
+      b: {block: http.request, with: {url: $b}}
+      calls: {block: flow.call, with: {graph: send}, from: {inputs.x: [a.body, b.body]}}
+      text: {block: text.template, with: {template: "{{ all | join }}"}, from: {values.all: {source: [a.body, b.body], collect: true}}}
+      joined: {block: http.request, with: {method: POST, url: $send}, from: {body: text.text}}
+      inner: {block: flow.call, with: {graph: both}, after: joined}
+      listed: {block: http.request, with: {method: POST, url: $send}, from: {body: inner.outputs.all}}
+      last: {block: http.request, with: {method: POST, url: $last}, after: [listed, {source: calls, collect: true}]}
+    graphs:
+      send: {inputs: {x: any}, nodes: {send: {block: http.request, with: {method: POST, url: $send}, from: {body: inputs.x}}}}
+      both:
+        nodes: {a: {block: http.request, with: {url: $a}}, b: {block: http.request, with: {url: $b}}}
+        outputs: {all: {source: [a.body, b.body], collect: true}}
+"""
+
+
+def test_a_merge_that_comes_in_another_order_repeats_no_effect(ada, standin):
+    urls = {
+        "a": standin.on("/a", lambda _: time.sleep(0.5) or "A"),
+        "b": standin.on("/b", "B"),
+        "send": standin.on("/send", 1),
+    }
+    run = ada.run(graph(MERGE, **urls, last=standin.on("/last", Reply(400), Reply(400), "ok")))
+    for _ in range(2):
+        run = ada.wait(ada.act(run, "retry"))
+
+    assert (run["status"], sorted(call.body for call in standin.calls("/send"))) == (
+        "completed",
+        [b"A", b"B", b"BA", b'["B", "A"]'],
+    )
+
+
+def test_a_write_that_was_accepted_keeps_its_key_although_its_step_failed(ada, standin):
+    ada.wait(ada.act(ada.run(failing_chain(ada, standin, Reply(303, headers={"Location": "/gone"}))), "retry"))
+
+    first, second = (call.headers["idempotency-key"] for call in standin.calls("/two"))
+    assert first == second
+
+
+def test_a_job_that_was_started_and_polled_is_not_started_again_unasked(ada, standin):
+    standin.on("/jobs", "job-1")
+    standin.on("/result", None)
+    run = ada.start(graph("nodes: {job: {block: acme.poll, with: {url: $url}}}", url=standin.url))
+    eventually(lambda: len(standin.calls("/result")) > 1)
+    ada.act(run, "cancel")
+
+    assert ada.wait(ada.act(ada.ended(run), "retry"))["waiting_for"][0]["reason"] == "outcome_unknown"
+    assert len(standin.calls("/jobs")) == 1
+
+
+def test_an_approval_is_not_reused_under_stricter_terms(ada, standin):
+    text = """
+        settings: {wait_for_review: $review}
+        nodes:
+          ask: {block: human.approve}
+          pay: {block: http.request, with: {method: POST, url: $url}, approval: {required: $required}, after: ask}
+    """
+    run = ada.run(graph(text, review=False, required=1, url=standin.on("/pay", Reply(400))))
+    ada.decide(ada.pending(run)[0])
+    ada.post("/graphs", graph(text, review=True, required=2, url=f"{standin.url}/pay"))
+    run = ada.act(ada.wait(run), "retry", {"version": 2})
+
+    assert ada.decide(ada.pending(run)[0])["node"] == "ask"
+    assert ([approval["required"] for approval in ada.pending(run)], len(standin.calls())) == ([2], 1)
+
+
+@pytest.mark.parametrize(("action", "bookings"), [("done", 2), ("fail", 1)])
+def test_a_retry_first_needs_to_know_whether_an_undo_happened(ada, standin, action, bookings):
+    run = ada.run(
+        graph(
+            """
+        nodes:
+          book: {block: http.request, with: {method: POST, url: $book}, undo: {block: http.request, with: {method: POST, url: $undo}}}
+          pay: {block: http.request, with: {method: POST, url: $pay}, after: book}
+    """,
+            book=standin.on("/book", 1),
+            undo=standin.on("/undo", Reply(504)),
+            pay=standin.on("/pay", Reply(402), 1),
+        )
+    )
+    ada.act(run, "cancel")
+    with pytest.raises(PerdureError, match="whether book:1:undo took effect"):
+        ada.act(ada.ended(run), "retry")
+    ada.act(run, "steps/book:1:undo/resolve", {"action": action})
+
+    assert (ada.wait(ada.act(run, "retry"))["status"], len(standin.calls("/book"))) == ("completed", bookings)
+
+
+def test_items_that_move_or_change_between_retries_are_paid_once(ada, standin):
+    run = ada.run(
+        graph(
+            """
+        inputs: {rows: list}
+        nodes: {all: {block: flow.each, with: {graph: one, on_item_error: skip}, from: {items: inputs.rows}}}
+        graphs:
+          one:
+            inputs: {item: object}
+            nodes: {pay: {block: http.request, with: {method: POST, url: $url}, from: {body: inputs.item.n}}}
+    """,
+            url=standin.on("/pay", "ok"),
+        ),
+        {"rows": [{"n": 10}, {}, {"n": 20}, {"n": 30}]},
+    )
+    assert [warning["message"][:19] for warning in run["warnings"]] == ["1 of 4 items failed"]
+    for rows in ([{"n": 10}, {"n": 20}, {"n": 30}], [{"n": 30}, {"n": 20, "note": "changed"}, {"n": 10}, {"n": 10}]):
+        run = ada.wait(ada.act(run, "retry", {"inputs": {"rows": rows}}))
+
+    assert sorted(call.json for call in standin.calls()) == [10, 10, 20, 30]

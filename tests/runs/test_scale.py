@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.stack import eventually, graph
-from tests.support.standin import Reply
+from tests.support.standin import Held, Reply
 
 
 def assert_within_temporals_limits(histories):
@@ -221,3 +221,60 @@ def test_more_open_waits_than_fit_are_taken_in_turn(stack, ada):
 
     assert run["outputs"] == {"all": list(range(2500))}
     assert_within_temporals_limits(stack.histories(run))
+
+
+def test_the_state_of_a_very_wide_run_stays_small_enough_to_carry_over(stack, ada):
+    rng = random.Random(3)
+    rows = [{f"f{n}": rng.randbytes(50).hex() for n in range(60)} for _ in range(1000)]
+    wires = {f"value.f{n}": f"inputs.item.f{n}" for n in range(60)}
+    run = ada.run(
+        graph(
+            """
+        inputs: {rows: list}
+        nodes: {all: {block: flow.each, with: {graph: one, concurrency: 1000}, from: {items: inputs.rows}}}
+        outputs: {rows: all.results}
+        graphs: {one: {inputs: {item: object}, nodes: {nap: {block: flow.sleep, with: {duration: 500ms}, from: $wires}}, outputs: {row: nap.value}}}
+    """,
+            wires=wires,
+        ),
+        {"rows": rows},
+    )
+
+    assert [result["row"] for result in run["outputs"]["rows"]] == rows
+    histories = stack.histories(run)
+    assert max(event.ByteSize() for history in histories for event in history.events) < 500_000
+    assert_within_temporals_limits(histories)
+
+
+@pytest.mark.history("signal-flood")
+def test_signals_that_fill_the_history_during_a_slow_write_neither_end_the_run_nor_repeat_the_write(
+    stack, ada, standin
+):
+    held = Held("paid")
+    run = ada.start(
+        graph(
+            "nodes: {pay: {block: http.request, with: {method: POST, url: $url}}}\noutputs: {it: pay.body}",
+            url=standin.on("/pay", held),
+        )
+    )
+    eventually(standin.calls)
+
+    async def flood(client):
+        handle = client.get_workflow_handle(run["id"])
+        first = (await handle.describe()).run_id
+        for _ in range(60):  # Far larger than those that the API sends, so that few are needed.
+            await handle.signal("command", "x" * 200_000)
+            if (await handle.describe()).run_id != first:
+                break
+
+    stack.temporal(flood)
+    held.release()
+
+    assert (ada.ended(run)["outputs"], len(standin.calls()), len(stack.histories(run))) == ({"it": "paid"}, 1, 2)
+
+
+def test_saving_warns_that_a_called_graphs_budget_does_not_apply(ada):
+    ada.post("/graphs", graph("name: capped\nsettings: {budget: 1}\nnodes: {}"))
+    saved = ada.post("/graphs", graph("nodes: {call: {block: flow.call, with: {graph: capped@1}}}"))
+
+    assert [warning["code"] for warning in saved["warnings"]] == ["callee-setting"]

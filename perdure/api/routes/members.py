@@ -32,9 +32,9 @@ async def add_member(body: NewMember, caller: Owner, app: App) -> AddedMember:
 
 @router.get("/members")
 async def list_members(caller: Viewer, app: App) -> Listing[Member]:
-    return Listing(
-        items=[Member(name=name, role=role) for name, role in await access.members(app.database, caller.workspace)]
-    )
+    async with app.database.transaction() as session:
+        found = await access.members(session, caller.workspace)
+    return Listing(items=[Member(name=name, role=role) for name, role in found])
 
 
 @router.delete("/members/{name}", status_code=204)

@@ -97,9 +97,11 @@ async def read_step(run_id: UUID, step: str, caller: Viewer, app: App) -> StepVi
 
 
 @router.post("/runs/{run_id}/steps/{step}/resolve")
-async def resolve_step(run_id: UUID, step: str, body: Resolution, caller: Approver, app: App) -> RunView:
+async def resolve_step(
+    run_id: UUID, step: str, body: Resolution, caller: Approver, app: App, key: IdempotencyKey = None
+) -> RunView:
     """Say what became of a step of unknown outcome: send it again, take it as done, or fail it."""
-    return await run_view(app, await control.resolve(app, caller, run_id, step, body.action, body.outputs or {}))
+    return await run_view(app, await control.resolve(app, caller, run_id, step, body.action, body.outputs or {}, key))
 
 
 @router.post("/runs/{run_id}/cancel")

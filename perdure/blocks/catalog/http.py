@@ -1,5 +1,6 @@
 """The general HTTP block."""
 
+import base64
 import json
 import re
 from contextlib import aclosing
@@ -74,7 +75,7 @@ class Request(Block, id="http.request", effect="repeatable", provider=bearer, se
     class Output(BlockOutput):
         status: int
         headers: dict[str, str] = Field(description="With their names in lower case.")
-        body: Any = Field(description="Parsed if it is JSON, otherwise text.")
+        body: Any = Field(description="Parsed if it is JSON, otherwise text; `{name, base64}` if it is not text.")
 
     def effect_of(self, args: Input) -> Effect:
         return "repeatable" if args.method in SAFE_METHODS or args.idempotent else "once"
@@ -89,12 +90,11 @@ class Request(Block, id="http.request", effect="repeatable", provider=bearer, se
             request = _redirected(request, response.next_request, signed_in=ctx.credential is not None)
         else:
             raise BlockError(f"The server redirected more than {MAX_REDIRECTS} times.", code="too-many-redirects")
-        text = content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
         if response.is_error:
-            raise status_failure(response, text[:100_000])
+            raise status_failure(response, content[:100_000].decode(errors="replace"))
         yield "status", response.status_code
         yield "headers", dict(response.headers)
-        yield "body", _parsed(text) if "json" in response.headers.get("Content-Type", "").lower() else text
+        yield "body", _body(response, content)
 
 
 def _request(args: Request.Input, ctx: Context) -> httpx2.Request:
@@ -145,6 +145,15 @@ def _form(fields: dict[str, Json]) -> bytes:
         if item is not None
     ]
     return urlencode(pairs, quote_via=quote).encode()
+
+
+def _body(response: httpx2.Response, content: bytes) -> Json:
+    """Bytes that are not text in the declared encoding come whole, as a file input is written."""
+    try:
+        text = content.decode(response.encoding or "utf-8").removeprefix("\ufeff")
+    except (UnicodeError, LookupError):
+        return {"name": response.url.path.rpartition("/")[2], "base64": base64.b64encode(content).decode()}
+    return _parsed(text) if "json" in response.headers.get("Content-Type", "").lower() else text
 
 
 def _parsed(text: str) -> Json:

@@ -68,5 +68,7 @@ class Each(Block, id="flow.each", effect="pure"):
 
 
 def _passed_on(place: str, error: dict[str, Json]) -> BlockError:
+    if error["code"] == "depth-limit":  # Or it would name each of the levels.
+        return BlockError(error["message"], code=error["code"])
     where = f"{place}, node {error['node']}" if error["node"] else place
     return BlockError(f"{error['message']} (in {where})", code=error["code"])

@@ -309,6 +309,7 @@ def upgrade() -> None:
         sa.Column("interruptions", sa.Integer(), nullable=False),
         sa.Column("claim", sa.String(), nullable=True),
         sa.Column("maybe_done", sa.Boolean(), nullable=False),
+        sa.Column("begun", sa.Boolean(), nullable=False),
         sa.Column("effect", sa.String(), nullable=False),
         sa.Column("inputs", sa.JSON(), nullable=True),
         sa.Column("outputs", sa.JSON(), nullable=True),
@@ -317,6 +318,7 @@ def upgrade() -> None:
         sa.Column("outcome_call", sa.Integer(), nullable=False),
         sa.Column("resolution", sa.JSON(), nullable=True),
         sa.Column("progress", sa.JSON(), nullable=True),
+        sa.Column("labels", sa.JSON(), nullable=True),
         sa.Column("cost", sa.BigInteger(), nullable=False),
         sa.Column("fingerprint", sa.String(), nullable=True),
         sa.Column("idempotency_key", sa.String(), nullable=True),
@@ -330,7 +332,7 @@ def upgrade() -> None:
     op.create_index(
         "steps_by_input",
         "steps",
-        ["run_id", "fingerprint"],
+        ["run_id", "fingerprint", "idempotency_key"],
         unique=False,
         postgresql_where=sa.text("fingerprint IS NOT NULL"),
     )
