@@ -70,7 +70,11 @@ class Burst:
             if (job := engine.take(Lane.BURST)) is None:
                 break
             engine.apply(await self._do(job))
-            if (moment := time.monotonic()) - began > MAX_SECONDS or self._values.stored_bytes > MAX_STORED_BYTES:
+            if (
+                (moment := time.monotonic()) - began > MAX_SECONDS
+                or self._values.stored_bytes > MAX_STORED_BYTES
+                or self._values.bulky
+            ):
                 break
             if moment - breath > 0.005:
                 await asyncio.sleep(0)
@@ -114,7 +118,7 @@ class Burst:
             result = await self._pure.result(frame, row)
             if not isinstance(result, list):
                 return self._suspended(frame, row, result)
-            outcome, row["outputs"] = frame.done(result)
+            outcome, row["outputs"] = await frame.aside(frame.done, result)
             self._ended(row, "completed")
             if job.fan and job.fan.failed and not frame.is_wired("failures"):
                 message = f'{job.fan.failed:,} of {job.fan.total:,} items failed. Wire "failures" to see which.'
@@ -123,7 +127,7 @@ class Burst:
             outcome = frame.failed(error)
             row["error"] = asdict(outcome.error)
             self._ended(row, "failed", error=row["error"])
-        row["inputs"] = row["inputs"] or frame.recorded_inputs()
+        row["inputs"] = row["inputs"] or await frame.aside(frame.recorded_inputs)
         self._ran[job.node] += 1
         return outcome
 

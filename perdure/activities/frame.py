@@ -1,10 +1,11 @@
 """One call of one step, as far as it is the same in a burst and in an activity of its own."""
 
+import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from uuid import UUID, uuid5
 
 from pydantic import TypeAdapter
@@ -23,6 +24,8 @@ from perdure.graph.plan import ERROR, INPUTS, Lane, Node
 from perdure.graph.values import Json, digest, flaw
 from perdure.services.plans import Program
 from perdure.store.values import TooLarge, Values, decode, encode
+
+_T = TypeVar("_T")
 
 MAX_DEPTH = 16
 UNDO_ARGS = TypeAdapter(ByWire)
@@ -76,7 +79,7 @@ class Frame:
         ctx = Context(self.run.world, self.key)
         with self.sized():
             inputs = await self._inputs()
-            if reason := flaw(inputs):
+            if reason := await self.aside(flaw, inputs):
                 raise BlockError(f"An input {reason}.", code="invalid-input")
             self.inputs = inputs
             if fan := self.job.fan:
@@ -84,7 +87,11 @@ class Frame:
             elif self.job.memo:
                 ctx.memo = await self.values.value(self.job.memo[0])
         ctx.resumed, ctx.timed_out = bool(self.job.fan or self.job.memo or self.job.timed_out), self.job.timed_out
-        return Attempt(self.block, self.inputs, ctx)
+        return await self.aside(Attempt, self.block, self.inputs, ctx)
+
+    async def aside(self, work: Callable[..., _T], *args: Any) -> _T:
+        """Work on a large value goes to a thread, so that other runs keep their heartbeats."""
+        return await asyncio.to_thread(work, *args) if self.values.bulky else work(*args)
 
     async def _inputs(self) -> dict[str, Json]:
         if self.job.approved:

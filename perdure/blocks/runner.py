@@ -7,7 +7,7 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ import httpx2
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from perdure.blocks import catalog
 from perdure.blocks.block import Block, Effect
 from perdure.blocks.context import Context, World, WorldError
 from perdure.blocks.failures import MAX_MESSAGE, BlockError, TryAgain, Uncertain
@@ -45,6 +46,10 @@ async def fill_templates(block: type[Block], inputs: dict[str, Json], wired: Set
 
 
 def check_inputs(block: type[Block], inputs: Json) -> Any:
+    """Values are shared between steps. A plugin gets a copy; the built-in blocks, which change none, are spared it."""
+    if block.__module__.startswith(catalog.__name__):
+        with suppress(ValidationError):
+            return block.Input.model_validate(inputs, strict=True)
     try:
         return block.Input.model_validate_json(to_json(inputs), strict=True)
     except ValidationError as error:

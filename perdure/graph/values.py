@@ -57,15 +57,14 @@ def flaw(value: Json) -> str | None:
         if depth > MAX_DEPTH:
             return f"is nested more than {MAX_DEPTH} levels deep"
         below: list[Json] = []
+        keys: set[Json] = set()  # Rows share theirs, so each is checked once.
         for item in level:
             kind = type(item)
             if kind is str:
                 if not item.isascii() and _SURROGATE.search(item):
                     return "holds text that is not valid Unicode"
             elif kind is dict:
-                if any(type(key) is not str for key in item):
-                    return "holds an object whose keys are not all text"
-                below += item
+                keys.update(item)
                 below += item.values()
             elif kind is list:
                 below += item
@@ -75,7 +74,9 @@ def flaw(value: Json) -> str | None:
                 return f"holds a whole number of more than {MAX_INTEGER_BITS:,} bits"
             elif kind not in _KINDS:
                 return f"holds a {kind.__name__}, which is not JSON"
-        level, depth = below, depth + 1
+        if any(type(key) is not str for key in keys):
+            return "holds an object whose keys are not all text"
+        level, depth = [*below, *keys] if keys else below, depth + 1
     return None
 
 

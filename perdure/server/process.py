@@ -38,6 +38,7 @@ async def _serve(settings: Settings, address: tuple[str, int] | None, worker: bo
                 chores.append(group.create_task(platform.notices.listen()))
                 parts.append(group.create_task(_answer(platform, listener, stop)))
             await asyncio.sleep(0)
+            gc.set_threshold(100_000)  # Reading a large value makes millions of objects, none of them garbage.
             gc.freeze()  # Or each full collection walks every imported module, and holds the loop meanwhile.
             logging.getLogger(__name__).info("Ready%s", f" at http://{address[0]}:{address[1]}" if address else "")
             await asyncio.wait(parts)

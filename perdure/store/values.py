@@ -1,5 +1,6 @@
 """Moves a run's values between parcels and chunks. A chunk is named by its content, so storing it twice is free."""
 
+import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from perdure.store.tables import Chunk
 INLINE_BYTES = 32_000
 CHUNK_BYTES = 256_000
 MAX_VALUE_BYTES = 100_000_000
+BULKY_BYTES = 2_000_000
 _CACHE_BYTES = 16_000_000
 
 _Key = TypeVar("_Key")
@@ -88,6 +90,8 @@ class Values:
         self._source, self._cache, self._workspace, self._run = source, cache, workspace, run
         self._unwritten: dict[str, bytes] = {}
         self.stored_bytes = 0
+        self.bulky = False
+        """Whether a value opened here was large enough for work on it to hold up the event loop."""
 
     def light(self, lists: dict[_Key, Parcels], limit: int = INLINE_BYTES) -> dict[_Key, Parcels]:
         """The same values, with the bulkiest lists stored until the rest weighs at most `limit`."""
@@ -122,6 +126,7 @@ class Values:
             size += chunk.size * len(inner) // len(chunk.parcels)
             if size > 1.2 * MAX_VALUE_BYTES:
                 raise TooLarge(size)
+            self.bulky |= size > BULKY_BYTES
             stack += reversed(inner)
         return opened
 
@@ -162,5 +167,6 @@ class Values:
                     content = (await session.exec(query)).one()
             else:
                 content = (await self._source.exec(query)).one()
-        self._cache.put((self._run, ref), chunk := _Loaded(content))
+        chunk = await asyncio.to_thread(_Loaded, content) if len(content) > BULKY_BYTES else _Loaded(content)
+        self._cache.put((self._run, ref), chunk)
         return chunk

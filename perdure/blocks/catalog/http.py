@@ -1,5 +1,6 @@
 """The general HTTP block."""
 
+import asyncio
 import base64
 import json
 import re
@@ -94,7 +95,10 @@ class Request(Block, id="http.request", effect="repeatable", provider=bearer, se
             raise status_failure(response, content[:100_000].decode(errors="replace"))
         yield "status", response.status_code
         yield "headers", dict(response.headers)
-        yield "body", _body(response, content)
+        yield (
+            "body",
+            await asyncio.to_thread(_body, response, content) if len(content) > 10**6 else _body(response, content),
+        )
 
 
 def _request(args: Request.Input, ctx: Context) -> httpx2.Request:
