@@ -50,9 +50,9 @@ def worker() -> None:
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
-    """Check the services, and replay the live runs against this build. Run it before a deploy.
+    """Check the services, and replay live runs on this build.
 
-    Exits 1 if anything is wrong. It changes nothing.
+    Run it before a deploy. Exits 1 if anything is wrong. It changes nothing.
     """
     import asyncio
 
@@ -74,8 +74,9 @@ def chaos(
     seed: Annotated[int, typer.Option(help="Decides the decisions, the victims and the moments.")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Prove the guarantees: kill a throwaway installation again and again under load, then check what arrived.
+    """Test the guarantees by killing a throwaway installation.
 
+    It drives runs with approvals and payments, kills each service again and again, and checks what arrived.
     Exits 1 if a promise was broken. Your own installation is not touched.
     """
     from perdure.chaos.trial import run_trial

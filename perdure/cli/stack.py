@@ -72,7 +72,7 @@ def token() -> None:
 
 @app.command("open")
 def open_ui() -> None:
-    """Open Temporal's UI, where every run can be inspected, in a browser."""
+    """Open Temporal's UI in a browser."""
     import webbrowser
 
     found = _installation().up()

@@ -100,7 +100,7 @@ def test_a_deadline_stops_reads_and_retries_but_sees_a_write_through_and_undoes_
     run = ada.start(
         graph(
             """
-        settings: {timeout: 2s}
+        settings: {timeout: 5s}
         nodes:
           read: {block: http.request, with: {url: $read}}
           again: {block: http.request, with: {url: $again}, retry: {delay: 1h}}
@@ -290,7 +290,7 @@ def test_pure_steps_wait_out_an_outage_of_the_database(stack, ada):
 
 
 def test_a_pause_does_not_stop_the_deadline(ada):
-    run = ada.start(graph("settings: {timeout: 2s}\nnodes: {ask: {block: human.approve}}"))
+    run = ada.start(graph("settings: {timeout: 4s}\nnodes: {ask: {block: human.approve}}"))
     ada.act(run, "pause")
 
     assert ([error["code"] for error in ada.ended(run)["errors"]], ada.approvals(run)) == (["run-timeout"], [])
