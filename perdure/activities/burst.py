@@ -59,7 +59,7 @@ class Burst:
         self._log: list[tuple[str, dict[str, Json], dict[str, Json]]] = []
         self._ran: Counter[str] = Counter()
         self._warnings: list[Note] = []
-        self._pure = PureSteps(platform, run, self._values)
+        self._pure = PureSteps(platform, run, self._values, call.number)
         self._end: tuple[jobs.CloseScope, events.Closed] | None = None
 
     async def run(self) -> BurstReply:
@@ -109,8 +109,11 @@ class Burst:
     async def _step(self, frame: Frame) -> jobs.Outcome:
         job = frame.job
         row = self._row(job.step, job.scope, job.node, frame.node.block)
-        row["progress"] = job.fan and _progress(job.fan)
+        row["place"], row["progress"] = job.place, job.fan and _progress(job.fan)
         if job.halted:
+            if job.fan and job.fan.started and frame.node.undo:
+                message = "It was stopped midway, so its own undo did not run. Give the steps inside it an undo."
+                self._warnings.append(Note("not-undone", message, job.node))
             self._ended(row, "cancelled")
             return jobs.Withdrawn("stopped")
         outcome: jobs.Outcome
@@ -150,7 +153,7 @@ class Burst:
             return row
         place = {"run_id": run.id, "workspace_id": run.workspace, "id": step, "scope": scope, "node": node}
         row = self._rows[step] = {**_BLANK, **place, "block": block, "burst": self._call.number, "started_at": now()}
-        row["attempts"] = 1
+        row.update(attempts=1, place="")
         return row
 
     def _ended(self, row: dict[str, Json], status: str, **data: Json) -> None:

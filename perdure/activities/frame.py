@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID, uuid5
 
@@ -23,6 +23,7 @@ from perdure.engine.state import Fan, Note, Reason
 from perdure.graph.plan import ERROR, INPUTS, Lane, Node
 from perdure.graph.values import Json, digest, flaw
 from perdure.services.plans import Program
+from perdure.services.records import redo_key
 from perdure.store.values import TooLarge, Values, decode, encode
 
 _T = TypeVar("_T")
@@ -58,6 +59,8 @@ class Frame:
         self.gathers_a_merge = not self.topology.merged.isdisjoint(self.node.wires)
         """Whether the order of its inputs depends on timing, and so may be another in a retry."""
         self._likeness: Json = None
+        chosen = run.redo.get(redo_key(job.place, job.step), {}) if run.redo else {}
+        self.redo: dict[str, Json] = chosen if chosen.get("step") in (None, job.step) else {}
         self.key = str(uuid5(run.id, job.step))
 
     @property
@@ -97,9 +100,9 @@ class Frame:
         if self.job.approved:
             return dict(await self.values.value(self.job.approved[0]))
         inputs, wired = await gather(self.graph, self.node, self.job.args, self.values)
-        changed = self.run.redo.get(self.job.step, {}).get("with", {})
+        changed = self.redo.get("with", {})
         if self.gathers_a_merge:
-            self._likeness = (await gather(self.graph, self.node, self.job.args, self.values, in_any_order=True))[
+            self._likeness = (await gather(self.graph, self.node, self.job.args, self.values, self.topology.merged))[
                 0
             ] | changed
         return await fill_templates(self.block, inputs | changed, wired | changed.keys(), self.run.world)
@@ -109,6 +112,13 @@ class Frame:
         job, asks = self.job, self.node.lane is Lane.ACTIVITY and self.block.effect == "pure"
         terms = self.node.approval if job.gate else self.graph.wait_for_review if asks else None
         return digest([job.place, job.node, self.node.block, terms, job.undo, self._likeness or self.inputs])[:32]
+
+    async def identity(self) -> str:
+        """What tells this step from its node's others: the values that were streamed to it."""
+        job = self.job
+        streamed = {index: parcels for index, parcels in job.args.items() if not self.graph.wires[index].static}
+        inputs, _ = await gather(self.graph, replace(self.node, constants={}), streamed, self.values)
+        return digest([job.place, job.node, job.undo, inputs])[:32]
 
     def is_wired(self, pin: str) -> bool:
         wires = (self.graph.wires[index] for index in self.topology.outgoing[self.job.node])
@@ -164,10 +174,7 @@ class Frame:
                 parts = self.values.light({"inputs": [Parcel(inputs)], "items": [Parcel(item) for item in items or ()]})
                 each = None if items is None else parts["items"]
                 total = 1 if items is None else len(items)
-                place = f"{self.job.place}.{self.job.step.rpartition('.')[2]}"
-                return jobs.Spawned(
-                    Fan(self.node.calls, parts["inputs"], each, total, concurrency, skip_failures, place)
-                )
+                return jobs.Spawned(Fan(self.node.calls, parts["inputs"], each, total, concurrency, skip_failures))
         raise BlockError(f"{self.node.block} cannot wait in this way.", code="block-error")
 
     def _send(self, yields: list[tuple[str | None, Json]]) -> ByWire:

@@ -11,7 +11,7 @@ from perdure.blocks.waits import Suspension
 from perdure.engine import jobs
 from perdure.engine.parcels import Parcel
 from perdure.engine.state import Fan
-from perdure.graph.values import Json, in_any_order
+from perdure.graph.values import Json, digest
 from perdure.services.platform import Platform
 from perdure.store.tables import Step
 from perdure.store.values import Values, decode, encode
@@ -20,8 +20,8 @@ Result: TypeAlias = Yields | jobs.Waiting | jobs.Spawned
 
 
 class PureSteps:
-    def __init__(self, platform: Platform, run: RunView, values: Values) -> None:
-        self._platform, self._run, self._values = platform, run, values
+    def __init__(self, platform: Platform, run: RunView, values: Values, burst: int) -> None:
+        self._platform, self._run, self._values, self._burst = platform, run, values, burst
         self._reused: set[str] = set()
 
     async def result(self, frame: Frame, row: dict[str, Json]) -> Result:
@@ -33,45 +33,56 @@ class PureSteps:
         except Suspension as suspension:
             result = frame.suspended(suspension)
         if frame.node.calls is not None:
-            return await self._in_earlier_place(frame, row, result)
-        if frame.job.call == 1 and (isinstance(result, jobs.Waiting) or frame.gathers_a_merge):
-            row["fingerprint"], row["idempotency_key"] = frame.fingerprint(), frame.key
-            if self._run.lineage:
-                async with self._platform.database.transaction() as session:
-                    earlier = await reuse.predecessor(session, frame, frame.job.step, self._reused)
-                if earlier:
-                    self._reused.add(str(earlier.idempotency_key))
-                    row.update(idempotency_key=earlier.idempotency_key, reused_from=earlier.run_id)
-                    return await self._yields_of(frame, earlier)
+            return await self._called(frame, frame.node.calls, row, result)
+        if not (isinstance(result, jobs.Waiting) or frame.job.call > 1 or frame.gathers_a_merge):
+            return result
+        row["fingerprint"], row["idempotency_key"] = frame.fingerprint(), row["idempotency_key"] or frame.key
+        if self._run.lineage and frame.job.call == 1:
+            async with self._platform.database.transaction() as session:
+                earlier = await reuse.predecessor(session, frame, frame.job.step, self._reused, self._burst)
+            if earlier:
+                self._reused.add(str(earlier.idempotency_key))
+                row.update(idempotency_key=earlier.idempotency_key, reused_from=earlier.run_id)
+                return await frame.yields_of(earlier.outputs, self._values_of(earlier))
         return result
 
-    async def _in_earlier_place(self, frame: Frame, row: dict[str, Json], result: Result) -> Result:
-        """A merge may fire a sub-graph's calls in another order than before, or order their outputs otherwise."""
-        earlier = None
+    async def _called(self, frame: Frame, callee: str, row: dict[str, Json], result: Result) -> Result:
+        """A sub-graph's place follows from what was streamed into its call, and not from the order of the calls."""
+        identity, earlier = await frame.identity(), None
         if self._run.lineage:
             async with self._platform.database.transaction() as session:
-                earlier = await reuse.same_call(session, frame)
+                earlier = await reuse.same_call(session, frame, identity)
+        place = (earlier and earlier.idempotency_key) or identity[:16]
+        row["fingerprint"], row["idempotency_key"] = identity, place
         if isinstance(result, jobs.Spawned):
-            result.fan.place = (earlier and earlier.idempotency_key) or result.fan.place
-            row["fingerprint"], row["idempotency_key"] = frame.fingerprint(), result.fan.place
-            if earlier and earlier.inputs and "items" in earlier.inputs and frame.inputs and result.fan.items:
+            result.fan.place = place
+            if earlier and "items" in (earlier.inputs or ()) and frame.inputs and result.fan.items is not None:
                 row["labels"] = await self._label_items(result.fan, frame.inputs["items"], earlier)
-        elif earlier and earlier.outputs and isinstance(result, list) and self._has_merged_lists:
-            before = await self._yields_of(frame, earlier)
-            return before if in_any_order(dict(before)) == in_any_order(dict(result)) else result
+        elif earlier and earlier.outputs and isinstance(result, list):
+            topology = self._run.program.graphs[callee]
+            if merged := {name for name, wire in topology.graph.outputs.items() if wire in topology.merged}:
+                before = await frame.yields_of(earlier.outputs, self._values_of(earlier))
+                return before if _unordered(before, merged) == _unordered(result, merged) else result
         return result
 
-    @property
-    def _has_merged_lists(self) -> bool:
-        return any(topology.merged for topology in self._run.program.graphs.values())
-
-    async def _yields_of(self, frame: Frame, earlier: Step) -> Yields:
-        return await frame.yields_of(earlier.outputs, self._platform.values(earlier.workspace_id, earlier.run_id))
-
     async def _label_items(self, fan: Fan, items: list[Json], earlier: Step) -> Json:
-        values = self._platform.values(earlier.workspace_id, earlier.run_id)
-        before = await values.value(decode(earlier.inputs["items"]))
-        labels = await values.value(decode(earlier.labels)) if earlier.labels else list(map(str, range(len(before))))
-        labels = await asyncio.to_thread(reuse.relabel, items, before, labels, self._run.id.hex[:8])
+        values = self._values_of(earlier)
+        known = dict(await values.value(decode(earlier.labels))) if earlier.labels else {}
+        labels = await asyncio.to_thread(
+            reuse.relabel, items, await values.value(decode(earlier.inputs["items"])), known
+        )
         fan.labels = self._values.pack([Parcel(label) for label in labels])
-        return encode(self._values.parcel(labels))
+        return encode(self._values.parcel(known))
+
+    def _values_of(self, step: Step) -> Values:
+        return self._platform.values(step.workspace_id, step.run_id)
+
+
+def _unordered(yields: Yields, merged: set[str]) -> str:
+    """Equal for results of `flow.call` or `flow.each` that differ only in the order within these outputs."""
+
+    def plain(outputs: dict[str, Json]) -> Json:
+        return {k: sorted(map(digest, v)) if k in merged and isinstance(v, list) else v for k, v in outputs.items()}
+
+    pins = dict(yields)
+    return digest([list(map(plain, pins.get("results", [pins.get("outputs", {})]))), pins.get("failures")])

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from perdure.activities import reuse
 from perdure.activities.frame import UNDO_ARGS, RunView
 from perdure.activities.wiring import scatter
 from perdure.engine import events, jobs
@@ -15,14 +16,15 @@ from perdure.store.values import TooLarge, Values
 async def open_scope(run: RunView, job: jobs.OpenScope, values: Values) -> events.Opened:
     topology = run.program.graphs[job.graph]
     given = dict(await values.value(job.inputs[0]))
+    label = ""
     if job.item:
         supplied = {"item": await values.value(job.item[0]), "index": job.index}
+        label = await values.value(job.item[1]) if job.item[1:] else reuse.label(supplied["item"])
         given |= {name: value for name, value in supplied.items() if name in topology.graph.inputs}
     inputs, problems = bind(topology.graph.inputs, given)
     if problems:
         return events.Opened(job.scope, failure=Note("invalid-input", " ".join(p.message for p in problems[:5])))
     sent = scatter(topology.graph, topology.outgoing[INPUTS], INPUTS, list(inputs.items()))
-    label = await values.value(job.item[1]) if len(job.item) > 1 else str(job.index)
     return events.Opened(job.scope, values.light(sent), label=label)
 
 

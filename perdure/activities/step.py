@@ -134,6 +134,7 @@ class StepRun:
             workspace_id=frame.run.workspace,
             position=journal.log("step.started", self._id, job.node),
             scope=job.scope,
+            place=job.place,
             node=job.node,
             block="human.approve" if job.gate else frame.node.block,
             inputs=frame.recorded_inputs(),

@@ -1,6 +1,6 @@
 """Between wires and a block: lays a step's arguments over its constants, and selects what each wire gets back."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from perdure.blocks.failures import BlockError
 from perdure.engine.parcels import ByWire, Parcel, Parcels
@@ -11,9 +11,9 @@ from perdure.store.values import Values
 
 
 async def gather(
-    graph: Graph, node: Node, args: ByWire, values: Values, *, in_any_order: bool = False
+    graph: Graph, node: Node, args: ByWire, values: Values, unordered: Container[int] = ()
 ) -> tuple[dict[str, Json], set[str]]:
-    """A step's inputs, and the names of those that a wire has filled. `in_any_order` is for comparing them."""
+    """A step's inputs, and the names of those that a wire has filled. `unordered` wires are for comparing."""
     inputs, wired = node.constants, set()
     for index in sorted((index for index in node.wires if index in args), key=lambda i: len(graph.wires[i].target)):
         wire, parcels = graph.wires[index], await values.open(args[index])
@@ -25,7 +25,7 @@ async def gather(
                 continue
         if wire.target:
             value = [parcel.value for parcel in parcels if not parcel.missing] if wire.collect else parcels[-1].value
-            value = sorted(map(digest, value)) if wire.collect and in_any_order else value
+            value = sorted(map(digest, value)) if index in unordered else value
             try:
                 inputs = overlay(inputs, wire.target, value)
             except PathError as error:

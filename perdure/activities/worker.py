@@ -99,8 +99,10 @@ class Activities:
             return await _beating(task)
         except asyncio.CancelledError:
             details = activity.cancellation_details()
-            if details and details.cancel_requested and await step.outlasts_deadline():
-                return await _beating(task)
+            while details and details.cancel_requested and await step.outlasts_deadline():
+                if (await asyncio.wait([task], timeout=1))[0]:
+                    return task.result()
+                activity.heartbeat()
             if details and (details.cancel_requested or details.worker_shutdown):
                 step.cancelling = details.cancel_requested
                 task.cancel()

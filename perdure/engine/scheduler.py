@@ -17,7 +17,8 @@ from perdure.graph.topology import Topology
 
 MAX_OPEN = 2000
 """With this much open, a node or a fan that has something open already waits for room. That bounds the state."""
-MAX_OVERLOAD = 10_000
+MAX_NESTED = 4000
+"""With this much, only the deepest scopes may open further ones, and so the run goes depth first."""
 MAX_NOTES = 100
 
 _SHARED_WAITS = (Reason.BUDGET, Reason.CREDITS, Reason.PAUSED)
@@ -40,6 +41,7 @@ class Engine:
         self._wires = {key: Wires(scope, graphs[scope.graph]) for key, scope in state.scopes.items()}
         self._candidates: dict[Lane, dict[_Candidate, None]] = {Lane.BURST: {}, Lane.ACTIVITY: {}}
         self._crowded: dict[_Candidate, Lane] = {}
+        self._too_shallow: list[str] = []
         self._chores: dict[str, None] = {}
         self._children: dict[str, dict[str, None]] = {}
         self._load = sum(_size(self.node_of(step)) for step in state.steps.values())
@@ -146,14 +148,22 @@ class Engine:
             held, its_lane = self._crowded.popitem()
             self._candidates[its_lane][held] = None
         candidates = self._candidates[lane]
+        deepest = max(scope.depth for scope in self.state.scopes.values()) if self._load >= MAX_NESTED else 0
         while candidates:
             candidate = next(iter(candidates))
             if (already_open := self._room(candidate, lane)) is not None:
-                if not (crowded and already_open):
+                if crowded and already_open:
+                    self._crowded[candidate] = lane
+                elif deepest and isinstance(candidate, str) and self._opens_above(candidate, deepest):
+                    self._too_shallow.append(candidate)
+                else:
                     return candidate
-                self._crowded[candidate] = lane
             del candidates[candidate]
         return None
+
+    def _opens_above(self, key: str, depth: int) -> bool:
+        step = self.state.steps[key]
+        return step.phase is Phase.CHILDREN and self.state.scopes[step.scope].depth < depth
 
     def _room(self, candidate: _Candidate, lane: Lane) -> int | None:
         """How much a candidate has open already, or None if it cannot go ahead."""
@@ -346,9 +356,6 @@ class Engine:
         self._chores[key] = None
         self._tend(caller, step)
         self._load += _size(self._wires[key].graph)
-        if self._load > MAX_OVERLOAD:
-            message = "Too many nested sub-graphs were open at once. Lower concurrency, or recurse less."
-            self._fail(key, Note("scope-limit", message, step.node))
 
     def _tend(self, key: str, step: Step) -> None:
         """Lets a step with a fan open another scope or, after the last, gather the results."""
@@ -371,6 +378,8 @@ class Engine:
             return
         scope = self.state.scopes.pop(event.scope)
         self._load -= _size(self._wires.pop(event.scope).graph)
+        self._candidates[Lane.BURST].update(dict.fromkeys(self._too_shallow))
+        self._too_shallow = []
         if scope.caller is None:
             return
         step, siblings = self.state.steps[scope.caller], self._children[scope.caller]

@@ -52,7 +52,7 @@ class Fan:
     place: str = ""
     """What its scopes are known by from one retry of the run to the next."""
     labels: Parcels = field(default_factory=list)
-    """What each item is known by, if not by its index: in a retry, items may have moved."""
+    """In a retry: what each item is known by, since some may have been mended."""
     started: int = 0
     done: int = 0
     failed: int = 0

@@ -80,13 +80,6 @@ def flaw(value: Json) -> str | None:
     return None
 
 
-def in_any_order(value: Json) -> Json:
-    """Equal for values that differ only in the order of their lists."""
-    if isinstance(value, list):
-        return sorted(digest(in_any_order(item)) for item in value)
-    return {key: in_any_order(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
 def digest(value: Json) -> str:
     """The same for equal values, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

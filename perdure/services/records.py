@@ -19,6 +19,11 @@ GATE = ":approval"
 MAX_WARNINGS = 200
 
 
+def redo_key(place: str, step: str) -> str:
+    """What a step that a retry has chosen is known by, even if its item moves."""
+    return f"{place}.{step.rpartition('.')[2]}"
+
+
 def wait(journal: Journal, step: Step, reason: Reason, until: datetime | None = None, **data: Json) -> None:
     if step.reason != reason:
         step.since = now()

@@ -91,10 +91,13 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
         redo=old.redo,
         started_by=caller.name,
     )
+    if changes.inputs or changes.version:  # Items may move, so a step's id no longer tells it from its equals.
+        run.redo = {key: chosen | {"step": None} for key, chosen in old.redo.items()}
     if changes.step is not None:
-        step = await _chosen_step(platform, old, changes.step, changes.step_inputs)
-        kept = old.redo.get(step, {}).get("with", {})
-        run.redo = {**old.redo, step: {"since": str(run.id), "with": kept | changes.step_inputs}}
+        step, place = await _chosen_step(platform, old, changes.step, changes.step_inputs)
+        kept = old.redo.get(key := records.redo_key(place, step), {}).get("with", {})
+        chosen = {"since": str(run.id), "with": kept | changes.step_inputs, "step": None if changes.inputs else step}
+        run.redo = {**run.redo, key: chosen}
     elif changes.step_inputs:
         raise Invalid('"with" changes the inputs of one step. Name that step in "from".')
     before = await platform.values(old.workspace_id, old.id).value(decode(old.inputs))
@@ -102,8 +105,8 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
     return await _accept(platform, run, program, inputs | changes.inputs)
 
 
-async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str, Json]) -> str:
-    """The id of the step that a retry runs afresh, given its id or, if it fired once, its node."""
+async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str, Json]) -> tuple[str, str]:
+    """The id and place of the step that a retry runs afresh, given its id or, if it fired once, its node."""
     query = select(Step).where(Step.run_id == run.id, (Step.id == name) | (Step.node == name), Step.status != "skipped")
     own = query.where(~col(Step.id).endswith(":undo")).order_by(col(Step.position)).limit(6)
     async with platform.database.transaction() as session:
@@ -116,7 +119,7 @@ async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str
         pins = platform.registry[step.block].inputs["properties"]
         for pin in inputs.keys() - pins.keys():
             raise Invalid(f'{step.block} has no input "{pin}". {suggest(pin, pins, "Its inputs are")}')
-    return step_id
+    return step_id, step.place
 
 
 async def _accept(platform: Platform, run: Run, program: Program, given: dict[str, Json]) -> Run:

@@ -157,6 +157,8 @@ class Step(SQLModel, table=True):
     workspace_id: UUID
     position: int = _amount()
     scope: str = ""
+    place: str = ""
+    """What its scope is known by from one retry of its run to the next."""
     node: str
     block: str
     status: str = "running"
@@ -184,7 +186,7 @@ class Step(SQLModel, table=True):
     resolution: Json = _json(default=None)
     progress: Json = _json(default=None)
     labels: Json = _json(default=None)
-    """For a fan-out in a retry: what each of its items is known by."""
+    """For a fan-out in a retry: the label of every item that it has ever had."""
     cost: int = _amount()
     fingerprint: str | None = None
     """Of its scope, node and inputs: what a retried run finds it by."""

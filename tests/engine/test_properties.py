@@ -132,3 +132,18 @@ def test_a_cancel_at_any_moment_ends_the_run_and_starts_nothing(seed):
         kinds = [what for what, _ in result.trace]
         assert (result.status == "cancelled") == ("cancel" in kinds)
         assert "cancel" not in kinds or "start" not in kinds[kinds.index("cancel") :]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_with_almost_no_room_a_run_still_does_all_its_work(monkeypatch, seed):
+    rng = random.Random(seed)
+    for _ in range(12):
+        document = random_saga(rng)
+        roomy = simulate(document, seed=seed)
+        with monkeypatch.context() as tight:
+            tight.setattr("perdure.engine.scheduler.MAX_OPEN", 2)
+            tight.setattr("perdure.engine.scheduler.MAX_NESTED", 4)
+            cramped = simulate(document, seed=seed)
+        steps = [sorted(job.step for what, job in result.trace if what == "Done") for result in (roomy, cramped)]
+        assert cramped.status == roomy.status
+        assert roomy.status == "failed" or steps[0] == steps[1]

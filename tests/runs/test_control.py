@@ -294,3 +294,19 @@ def test_a_pause_does_not_stop_the_deadline(ada):
     ada.act(run, "pause")
 
     assert ([error["code"] for error in ada.ended(run)["errors"]], ada.approvals(run)) == (["run-timeout"], [])
+
+
+def test_a_cancel_still_cuts_off_a_write_that_has_outlasted_the_deadline(ada, standin):
+    run = ada.start(
+        graph(
+            """
+        settings: {timeout: 3s}
+        nodes: {pay: {block: http.request, with: {method: POST, url: $url}}, read: {block: http.request, with: {url: $url}}}
+    """,
+            url=standin.on("/pay", Held()),
+        )
+    )
+    eventually(lambda: ada.steps(run, status="cancelled"))
+    ada.act(run, "cancel")
+
+    assert [warning["code"] for warning in ada.ended(run)["warnings"]] == ["outcome-unknown"]

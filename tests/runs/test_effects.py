@@ -233,3 +233,17 @@ def test_a_resolution_that_is_resent_allows_one_more_attempt_only(ada, standin):
         assert ada.wait(run)["waiting_for"][0]["reason"] == "outcome_unknown"
 
     assert len(standin.calls()) == 2
+
+
+def test_a_call_that_is_stopped_midway_says_that_its_own_undo_did_not_run(ada):
+    run = ada.run(
+        graph("""
+        nodes:
+          book: {block: flow.call, with: {graph: slow}, undo: {block: flow.value}}
+          nap: {block: flow.sleep, with: {duration: 50ms}}
+          bad: {block: flow.fail, after: nap}
+        graphs: {slow: {nodes: {wait: {block: flow.wait, with: {signal: never}}}}}
+    """)
+    )
+
+    assert [(warning["code"], warning["node"]) for warning in run["warnings"]] == [("not-undone", "book")]

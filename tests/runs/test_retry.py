@@ -281,3 +281,84 @@ def test_items_that_move_or_change_between_retries_are_paid_once(ada, standin):
         run = ada.wait(ada.act(run, "retry", {"inputs": {"rows": rows}}))
 
     assert sorted(call.json for call in standin.calls()) == [10, 10, 20, 30]
+
+
+ORDER = """
+    inputs: {rows: list}
+    nodes: $nodes
+    graphs:
+      order:
+        inputs: {item: object}
+        nodes:
+          cart: {block: http.request, with: {method: POST, url: $cart}}
+          pay: {block: http.request, with: {method: POST, url: $pay}, from: {body.who: inputs.item.who, body.cart: cart.body}}
+          mail: {block: flow.value, from: {value: inputs.item.mail}, after: pay}
+"""
+FAN_OUTS = {
+    "each": {
+        "all": {
+            "block": "flow.each",
+            "with": {"graph": "order", "on_item_error": "skip", "concurrency": 1},
+            "from": {"items": "inputs.rows"},
+        }
+    },
+    "stream of calls": {
+        "walk": {"block": "flow.iterate", "from": {"items": "inputs.rows"}},
+        "all": {
+            "block": "flow.call",
+            "with": {"graph": "order"},
+            "from": {"inputs.item": "walk.item"},
+            "concurrency": 1,
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("nodes", FAN_OUTS.values(), ids=FAN_OUTS)
+@pytest.mark.parametrize(
+    ("lists", "paid"),
+    [(["xaa", "aa"], "aax"), (["a", "na"], "an"), (["abc", "a", "abc"], "abc"), (["aB", "ab", "ba"], "ab")],
+    ids=["equal", "inserted", "left out and restored", "mended"],
+)
+def test_each_item_is_paid_once_however_the_list_changes_between_retries(ada, standin, nodes, lists, paid):
+    """An item in upper case lacks its address, and fails after it has paid."""
+    first, *later = ([{"who": c.lower()} | ({"mail": 1} if c.islower() else {}) for c in text] for text in lists)
+    document = graph(ORDER, nodes=nodes, cart=standin.on("/cart", *range(1, 9)), pay=standin.on("/pay", "ok"))
+    run = ada.run(document, {"rows": first})
+    for rows in later:
+        run = ada.wait(ada.act(run, "retry", {"inputs": {"rows": rows}}))
+
+    assert (run["status"], "".join(sorted(call.json["who"] for call in standin.calls("/pay")))) == ("completed", paid)
+    assert len(standin.calls("/cart")) == len(paid)
+
+
+def test_a_changed_value_stays_with_its_item_when_that_moves(ada, standin):
+    pay = standin.on("/pay", lambda call: Reply(400) if call.json["who"] == "bad" else "ok")
+    rows = [{"who": who, "mail": 1} for who in ("a", "bad", "c")]
+    run = ada.run(graph(ORDER, nodes=FAN_OUTS["each"], cart=standin.on("/cart", 1), pay=pay), {"rows": rows})
+    run = ada.wait(ada.act(run, "retry", {"from": "all:1:1.pay:1", "with": {"body": {"who": "fixed"}}}))
+    ada.wait(ada.act(run, "retry", {"inputs": {"rows": rows[1:]}}))
+
+    assert [call.json["who"] for call in standin.calls("/pay")] == ["a", "bad", "c", "fixed"]
+
+
+def test_an_order_that_does_not_come_from_a_merge_still_counts(ada):
+    run = ada.run(
+        graph("""
+        inputs: {rows: list}
+        nodes:
+          p: {block: flow.value}
+          q: {block: flow.value}
+          walk: {block: flow.iterate, from: {items: inputs.rows}}
+          list: {block: flow.value, from: {value: {source: walk.item, collect: true}}, after: {source: [p, q], collect: true}}
+          all: {block: flow.each, with: {graph: echo}, from: {items: inputs.rows}}
+        outputs: {list: list.value, first: all.results.0.it}
+        graphs: {echo: {inputs: {item: any}, nodes: {p: {block: flow.value}}, outputs: {it: inputs.item, both: {source: [inputs.item, p.value], collect: true}}}}
+    """),
+        {"rows": ["a", "b"]},
+    )
+
+    assert ada.wait(ada.act(run, "retry", {"inputs": {"rows": ["b", "a"]}}))["outputs"] == {
+        "list": ["b", "a"],
+        "first": "b",
+    }

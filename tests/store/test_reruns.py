@@ -13,7 +13,7 @@ from perdure.engine.parcels import Parcel
 from perdure.engine.scheduler import Engine, first_state
 from perdure.store.tables import Run, now
 from perdure.workflows.messages import BurstCall, RunRef, StepCall
-from tests.support.stack import graph
+from tests.support.stack import eventually, graph
 from tests.support.standin import Held
 
 
@@ -22,7 +22,7 @@ async def record(platform, ada):
     """Makes a run's record with no workflow behind it."""
     made = []
 
-    async def make(document):
+    async def make(document, lineage=()):
         ada.post("/graphs", document)
         program = await platform.plans.of_version(ada.workspace, "test", 1)
         made.append(
@@ -30,9 +30,10 @@ async def record(platform, ada):
                 workspace_id=ada.workspace, graph="test", version=1, plan=program.ref, inputs=[{}], started_by="ada"
             )
         )
+        run.lineage = list(lineage)
         async with platform.database.transaction() as session:
             session.add(run)
-        return RunRef(run.id, ada.workspace, program.ref), program
+        return RunRef(run.id, ada.workspace, program.ref, bool(lineage)), program
 
     yield make
     for run in made:
@@ -101,3 +102,16 @@ async def test_the_late_result_of_a_worker_given_up_on_ends_the_unknown_outcome(
 
     assert (second.outcome, woken.outcome) == (Waiting("outcome_unknown"), Done({0: [Parcel("paid")]}))
     assert (len(standin.calls()), ada.steps({"id": ref.id})[0]["status"]) == (1, "completed")
+
+
+async def test_a_burst_of_a_retry_that_is_computed_again_still_reuses(platform, ada, record):
+    document = graph("nodes: {news: {block: flow.wait, with: {signal: news}}, nap: {block: human.approve}}")
+    first = ada.run(document)
+    ada.act(first, "signals/news")
+    eventually(lambda: ada.steps(first, status="completed"))
+    ada.act(first, "cancel")
+    ref, _ = await record(document, lineage=[first["id"]])
+    for busy in (False, True):
+        await in_a_new_worker(platform, "burst", BurstCall(ref, 1, snapshot.dump(first_state(Parcel({}))), busy))
+
+    assert [(step["status"], step["reused_from"]) for step in ada.steps({"id": ref.id})] == [("completed", first["id"])]

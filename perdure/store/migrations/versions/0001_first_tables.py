@@ -298,6 +298,7 @@ def upgrade() -> None:
         sa.Column("workspace_id", sa.Uuid(), nullable=False),
         sa.Column("position", sa.BigInteger(), nullable=False),
         sa.Column("scope", sa.String(), nullable=False),
+        sa.Column("place", sa.String(), nullable=False),
         sa.Column("node", sa.String(), nullable=False),
         sa.Column("block", sa.String(), nullable=False),
         sa.Column("status", sa.String(), nullable=False),
