@@ -108,8 +108,8 @@ class Burst:
 
     async def _step(self, frame: Frame) -> jobs.Outcome:
         job = frame.job
-        row = self._row(job.step, job.scope, job.node, frame.node.block)
-        row["place"], row["progress"] = job.place, job.fan and _progress(job.fan)
+        row = self._row(job.step, job.scope, job.place, job.node, frame.node.block)
+        row["progress"] = job.fan and _progress(job.fan)
         if job.halted:
             if job.fan and job.fan.started and frame.node.undo:
                 message = "It was stopped midway, so its own undo did not run. Give the steps inside it an undo."
@@ -146,14 +146,13 @@ class Burst:
             self._log.append(("step.waiting", row, {"reason": outcome.reason.value, **named}))
         return outcome
 
-    def _row(self, step: str, scope: str, node: str, block: str) -> dict[str, Json]:
+    def _row(self, step: str, scope: str, place: str, node: str, block: str) -> dict[str, Json]:
         run = self._run
         if row := self._rows.get(step):
             row.update(reason=None, since=None, until=None)
             return row
-        place = {"run_id": run.id, "workspace_id": run.workspace, "id": step, "scope": scope, "node": node}
-        row = self._rows[step] = {**_BLANK, **place, "block": block, "burst": self._call.number, "started_at": now()}
-        row.update(attempts=1, place="")
+        row = self._rows[step] = {**_BLANK, "run_id": run.id, "workspace_id": run.workspace, "burst": self._call.number}
+        row.update(id=step, scope=scope, place=place, node=node, block=block, attempts=1, started_at=now())
         return row
 
     def _ended(self, row: dict[str, Json], status: str, **data: Json) -> None:
@@ -214,7 +213,7 @@ class Burst:
         if self._end:
             nodes = self._run.program.plan.graphs[ROOT].nodes
             for name in self._end[0].skipped:
-                row = self._row(f"{name}:0", ROOT, name, nodes[name].block)
+                row = self._row(f"{name}:0", ROOT, "", name, nodes[name].block)
                 row["attempts"] = 0
                 self._ended(row, "skipped")
         for kind, row, data in self._log:

@@ -8,8 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID, uuid5
 
-from pydantic import TypeAdapter
-
 from perdure.activities.wiring import gather, scatter
 from perdure.blocks.block import Block
 from perdure.blocks.context import Context, World
@@ -20,16 +18,16 @@ from perdure.blocks.waits import AwaitSignal, CallAgain, RunGraph, Suspension
 from perdure.engine import jobs
 from perdure.engine.parcels import ByWire, Parcel
 from perdure.engine.state import Fan, Note, Reason
-from perdure.graph.plan import ERROR, INPUTS, Lane, Node
+from perdure.graph.plan import ERROR, INPUTS, Node
 from perdure.graph.values import Json, digest, flaw
 from perdure.services.plans import Program
 from perdure.services.records import redo_key
 from perdure.store.values import TooLarge, Values, decode, encode
+from perdure.workflows.payloads import adapter
 
 _T = TypeVar("_T")
 
 MAX_DEPTH = 16
-UNDO_ARGS = TypeAdapter(ByWire)
 
 Pins: TypeAlias = dict[str, Json]
 """A step's inputs or outputs as its row holds them: an encoded parcel for each pin."""
@@ -102,14 +100,13 @@ class Frame:
         inputs, wired = await gather(self.graph, self.node, self.job.args, self.values)
         changed = self.redo.get("with", {})
         if self.gathers_a_merge:
-            self._likeness = (await gather(self.graph, self.node, self.job.args, self.values, self.topology.merged))[
-                0
-            ] | changed
+            unordered, _ = await gather(self.graph, self.node, self.job.args, self.values, self.topology.merged)
+            self._likeness = unordered | changed
         return await fill_templates(self.block, inputs | changed, wired | changed.keys(), self.run.world)
 
     def fingerprint(self) -> str:
         """What a retry finds the step by. The terms of an approval are part of what was approved."""
-        job, asks = self.job, self.node.lane is Lane.ACTIVITY and self.block.effect == "pure"
+        job, asks = self.job, self.run.registry[self.node.block].asks
         terms = self.node.approval if job.gate else self.graph.wait_for_review if asks else None
         return digest([job.place, job.node, self.node.block, terms, job.undo, self._likeness or self.inputs])[:32]
 
@@ -197,5 +194,5 @@ class Frame:
                     return None
                 parcels = [Parcel(missing=f"{wire.sources[0].node}.{wire.sources[0].pin}, which the step did not give")]
             args[index] = parcels
-        args_json = UNDO_ARGS.dump_python(self.values.light(args, 2000), mode="json", exclude_defaults=True)
+        args_json = adapter(ByWire).dump_python(self.values.light(args, 2000), mode="json", exclude_defaults=True)
         return {"step": self.job.step, "graph": self.job.graph, "node": self.job.node, "args": args_json}

@@ -3,14 +3,16 @@
 from dataclasses import asdict
 
 from perdure.activities import reuse
-from perdure.activities.frame import UNDO_ARGS, RunView
+from perdure.activities.frame import RunView
 from perdure.activities.wiring import scatter
 from perdure.engine import events, jobs
+from perdure.engine.parcels import ByWire
 from perdure.engine.state import Note
 from perdure.graph.inputs import bind
 from perdure.graph.plan import INPUTS
 from perdure.graph.values import Json, flaw
 from perdure.store.values import TooLarge, Values
+from perdure.workflows.payloads import adapter
 
 
 async def open_scope(run: RunView, job: jobs.OpenScope, values: Values) -> events.Opened:
@@ -31,7 +33,7 @@ async def open_scope(run: RunView, job: jobs.OpenScope, values: Values) -> event
 async def recall(job: jobs.RecallUndo, values: Values) -> events.Recalled:
     *older, newest = sorted(await values.open(job.entries), key=lambda parcel: parcel.value[0])
     entry = newest.value[1]
-    args = UNDO_ARGS.validate_python(entry["args"])
+    args = adapter(ByWire).validate_python(entry["args"])
     return events.Recalled(job.scope, entry["step"], entry["graph"], entry["node"], args, older)
 
 

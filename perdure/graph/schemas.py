@@ -4,7 +4,7 @@ from perdure.graph.paths import Path
 from perdure.graph.values import Json
 
 ANY = frozenset(("null", "boolean", "number", "string", "list", "object"))
-_KINDS = {"integer": "number", "array": "list", "file": "object"}
+_KINDS = {"integer": "number", "array": "list"}
 
 
 def of_input(type_name: str) -> Json:

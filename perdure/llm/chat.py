@@ -1,6 +1,5 @@
 """The Chat Completions protocol, through the openai SDK."""
 
-import json
 from typing import Any
 
 import httpx2
@@ -25,7 +24,7 @@ async def send(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient) -
         shape = {"name": "result", "schema": request.schema, "strict": _is_strict(request.schema)}
         options["response_format"] = {"type": "json_schema", "json_schema": shape}
         if not native:  # Many other servers ignore the format, or enforce it without showing it to the model.
-            system = f"{system}\n\nReply with JSON alone, matching this schema: {json.dumps(request.schema)}".strip()
+            system = request.system_with_schema()
     messages: list[Any] = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": request.prompt})
     try:

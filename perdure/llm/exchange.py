@@ -1,5 +1,6 @@
 """A request to a model and its reply, the same for every provider."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,10 @@ class Request:
     @property
     def name(self) -> str:
         return self.model.partition("/")[2]
+
+    def system_with_schema(self) -> str:
+        """For a server that cannot be relied on to enforce the schema."""
+        return f"{self.system}\n\nReply with JSON alone, matching this schema: {json.dumps(self.schema)}".strip()
 
     def most_usage(self) -> "Usage":
         """An upper bound: no tokeniser makes more tokens than there are bytes. A schema may be sent twice."""

@@ -1,6 +1,5 @@
 """The Messages protocol, through the anthropic SDK."""
 
-import json
 from typing import Any
 
 import anthropic
@@ -26,7 +25,7 @@ async def send(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient) -
         if (schema := _enforceable(request.schema)) is not None:
             options["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         else:
-            system = f"{system}\n\nReply with JSON alone, matching this schema: {json.dumps(request.schema)}".strip()
+            system = request.system_with_schema()
     if system:
         options["system"] = system
     try:

@@ -63,9 +63,9 @@ async def send_signal(
         if key and (await journal.session.exec(sent.where(col(Event.data)["key"].as_string() == key).limit(1))).first():
             return journal.run
         _check_live(journal.run)
-        [parcel] = journal.values.light({name: [Parcel(payload)]}, SIGNAL_BYTES)[name]
+        parcel = journal.values.parcel(payload, SIGNAL_BYTES)
         journal.log("run.signalled", signal=name, by=caller.name, key=key)
-        journal.command("signal", name=name, payload=adapter(type(parcel)).dump_python(parcel, exclude_defaults=True))
+        journal.command("signal", name=name, payload=adapter(Parcel).dump_python(parcel, exclude_defaults=True))
     return journal.run
 
 

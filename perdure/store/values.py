@@ -104,8 +104,8 @@ class Values:
                 total -= sizes[key]
         return result
 
-    def parcel(self, value: Json) -> Parcel:
-        return self.light({0: [Parcel(value)]})[0][0]
+    def parcel(self, value: Json, limit: int = INLINE_BYTES) -> Parcel:
+        return self.light({0: [Parcel(value)]}, limit)[0][0]
 
     def pack(self, parcels: Parcels) -> Parcels:
         """The same values as a few references."""
