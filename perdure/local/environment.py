@@ -10,6 +10,7 @@ from perdure.local import processes
 from perdure.local.home import Home
 from perdure.local.loopback import HOST
 from perdure.local.postgres import DATABASE, USER
+from perdure.settings import FEATURES
 
 # For each service, the variable that replaces it, then those that only make sense with that one.
 _VARIABLES = {
@@ -17,7 +18,7 @@ _VARIABLES = {
     "postgres": ("PERDURE_DATABASE_URL",),
     "vault": ("PERDURE_VAULT_URL", "PERDURE_VAULT_TOKEN"),
 }
-_PLAIN = ("PERDURE_ALLOW_HOSTS", "PERDURE_TEMPORAL_NAMESPACE")
+_PLAIN = (*FEATURES, "PERDURE_TEMPORAL_NAMESPACE")
 SETTINGS = (*_PLAIN, *(name for names in _VARIABLES.values() for name in names))
 
 

@@ -111,7 +111,7 @@ async def for_step(platform: Platform, workspace: UUID, name: str, provider: Pro
             )
             raise BlockError(" ".join(fault or gone), code="missing-credential")
         if (secret := await platform.vault.read(workspace, row.id)) is not None:
-            return providers.Credential(name, row.provider, secret["api_key"], row.base_url, tuple(row.hosts))
+            return providers.Credential(name, row.provider, secret.fields["api_key"], row.base_url, tuple(row.hosts))
         tried = row.id  # It may have been replaced between the two reads.
 
 
