@@ -40,6 +40,11 @@ class Unauthorized(PerdureError):
     code = "unauthorized"
 
 
+class NoCredit(PerdureError):
+    status = 402
+    code = "no-credit"
+
+
 class Forbidden(PerdureError):
     status = 403
     code = "forbidden"
@@ -56,6 +61,14 @@ class NotFound(PerdureError):
 class Conflict(PerdureError):
     status = 409
     code = "conflict"
+
+
+class TooMany(PerdureError):
+    status = 429
+
+    def __init__(self, message: str, *, code: str = "rate-limited", after: float = 1) -> None:
+        super().__init__(message, code=code)
+        self.after = after
 
 
 class Unavailable(PerdureError):

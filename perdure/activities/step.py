@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from typing import TypeAlias
 
 from perdure.activities import asking, reuse
+from perdure.activities.billing import Bill
 from perdure.activities.frame import Frame
 from perdure.blocks.failures import BlockError, TryAgain, Uncertain
 from perdure.blocks.runner import Attempt, Yields
@@ -21,7 +22,8 @@ from perdure.engine import jobs
 from perdure.engine.state import Note, Reason
 from perdure.errors import Unavailable
 from perdure.graph.values import Json
-from perdure.services import credentials, records, runs
+from perdure.services import audit, records, runs
+from perdure.services.credentials import lending, needs, oauth
 from perdure.services.platform import Platform
 from perdure.store import ledger
 from perdure.store.journal import Journal
@@ -34,6 +36,7 @@ RECORD_PATIENCE = 3600
 """How long a result is kept in memory while the database is away. Giving up means paying for it again."""
 HOLD_PATIENCE = 20
 CREDIT_RECHECK = 600
+RESERVE_RECHECK = 60
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,10 @@ class StepRun:
         self._platform, self._frame, self._job, self._spending = platform, frame, frame.job, spending
         self._id = frame.job.step + records.GATE * frame.job.gate
         self._claim = secrets.token_hex(8)
-        self._hold_key = f"{frame.run.id}/{self._id}/{self._claim}"
         self._attempt: Attempt | None = None
-        self._bound: int | None = 0
+        self._bill: Bill | None = None
+        self._loan: lending.Loan | None = None
+        self._seconds = 0.0
         self.cancelling = False
 
     async def run(self) -> Verdict:
@@ -80,29 +84,44 @@ class StepRun:
             attempt = self._attempt = await frame.prepare()
             if self._job.gate or self._job.halted or attempt.effect == "pure":
                 return await self._write(self._admitted(self._ask))
-            if attempt.provider and (name := credentials.needed(frame.node, attempt.provider)):
-                attempt.sign_in(await credentials.for_step(self._platform, frame.run.workspace, name, attempt.provider))
-            self._bound = None if (most := await attempt.most_cost()) is None else ledger.micros(most)
+            if attempt.provider and (name := needs.needed(frame.node, attempt.provider)):
+                run = frame.run
+                self._loan = await lending.for_step(self._platform, run.workspace, run.id, name, attempt.provider)
+                attempt.sign_in(self._loan.credential)
+            self._bill = Bill(frame, attempt, self._id, self._claim)
+            await self._bill.estimate()
         except BlockError as error:
             unfit = error
 
             async def fail(journal: Journal, row: Step) -> Verdict:
+                if type(unfit) is TryAgain:
+                    return self._failed_attempt(journal, row, unfit)
                 return self._fail(journal, row, unfit)
 
             return await self._write(self._admitted(fail))
         if verdict := await self._begin_when_affordable():
             return verdict
-        result: Yields | BlockError | Suspension
-        try:
-            result = await attempt.run(frame.node.timeout)
-        except (BlockError, Suspension) as raised:
-            result = raised
+        result = await self._result(attempt)
         # A cancel must not come between an effect and its record.
         recording = asyncio.ensure_future(self._write(lambda journal, row: self._record(journal, row, result)))
         try:
             return await asyncio.shield(recording)
         except asyncio.CancelledError:
             return await recording
+
+    async def _result(self, attempt: Attempt) -> Yields | BlockError | Suspension:
+        began = time.monotonic()
+        try:
+            return await attempt.run(self._frame.node.timeout)
+        except Suspension as suspension:
+            return suspension
+        except BlockError as error:
+            if type(error) is BlockError and error.code == "http-401" and self._loan and self._loan.row.kind == "oauth":
+                await oauth.distrust(self._platform, self._loan.row, self._loan.credential.api_key)
+                return TryAgain(error.message, code=error.code)
+            return error
+        finally:
+            self._seconds = time.monotonic() - began
 
     async def _write(self, change: Callable[[Journal, Step], Awaitable[Verdict | None]]) -> Verdict:
         verdict = await self._transact(change)
@@ -206,29 +225,32 @@ class StepRun:
         return verdict
 
     async def _begin(self, journal: Journal, row: Step) -> Verdict | None:
-        run, session = journal.run, journal.session
+        run, bill = journal.run, self._bill
         assert self._attempt is not None
+        assert bill is not None
         self._attempt.ctx.idempotency_key = str(row.idempotency_key)
         if row.claim == self._claim:  # This transaction had committed, although its connection broke.
             return None
         if run.paused:
             return jobs.Waiting(Reason.PAUSED, memo=self._job.memo)
-        if self._bound is None:
-            advice = "Set one with `perdure price MODEL INPUT OUTPUT`."
-            if run.budget is not None or (await ledger.account(session, run.workspace_id)).overage is not None:
-                message = f"The model has no known price, so it cannot run under a limit. {advice}"
-                return self._fail(journal, row, BlockError(message, code="unpriced-model"))
-            records.warn(
-                journal, Note("unpriced-model", f"The model has no known price and is not charged. {advice}", row.node)
-            )
-        elif self._bound and (refusal := await ledger.hold(session, run, row.id, self._hold_key, self._bound)):
-            if refusal is ledger.Refusal.BUSY:
-                return _BUSY
-            # A grant commits before it wakes anyone, so a step that waits for one also looks now and then.
-            recheck = time.time() + CREDIT_RECHECK if refusal is ledger.Refusal.CREDITS else None
-            return self._wait(journal, row, Reason(refusal.value), recheck, needs=self._bound / ledger.MICROS)
+        try:
+            refusal = await bill.hold(journal, row)
+        except BlockError as error:
+            return self._fail(journal, row, error)
+        if refusal is ledger.Refusal.BUSY:
+            return _BUSY
+        if refusal:
+            # A grant commits before it wakes anyone, and a reserve is freed unannounced, so these look now and then.
+            recheck = CREDIT_RECHECK if refusal is ledger.Refusal.CREDITS else RESERVE_RECHECK if bill.kept else None
+            deadline = recheck and time.time() + recheck
+            return self._wait(journal, row, Reason(refusal.value), deadline, needs=bill.bound / ledger.MICROS)
         records.stir(row)
         row.claim, row.attempts, run.parked = self._claim, row.attempts + 1, False
+        if self._loan:
+            used, by = self._loan.row, audit.on_behalf(run.workspace_id, run.started_by)
+            audit.record(
+                journal.session, by, "credential.used", used.name, run=run.id, step=row.id, holder=used.holder or None
+            )
         return None
 
     async def _ask(self, journal: Journal, row: Step) -> Verdict:
@@ -243,7 +265,10 @@ class StepRun:
     # After it
 
     async def _record(self, journal: Journal, row: Step, result: Yields | BlockError | Suspension) -> Verdict:
-        await ledger.settle(journal.session, journal.run, row.id, self._hold_key, self._cost(result))
+        assert self._bill is not None
+        await self._bill.settle(journal, result, self._seconds)
+        if row.claim == self._claim:
+            self._bill.count_tokens(row)
         if isinstance(result, list) and row.status not in ("completed", "failed"):
             if row.claim != self._claim:  # It was given up on, but its result is the truth.
                 journal.command("wake", step=self._job.step)
@@ -277,19 +302,9 @@ class StepRun:
         journal.log("step.retrying", row.id, row.node, error=row.error, attempt=row.attempts, delay=delay)
         return Again(error.code, error.message, delay)
 
-    def _cost(self, result: Yields | BlockError | Suspension) -> int | None:
-        """What the attempt cost; None if it may have been billed, but nobody knows how much."""
-        assert self._attempt is not None
-        if self._attempt.estimated:
-            return None
-        if self._attempt.charged is not None:
-            return ledger.micros(self._attempt.charged)
-        if isinstance(result, list):
-            return self._bound or 0
-        return None if isinstance(result, Uncertain) and not result.code.startswith("http-") else 0
-
     async def _cut_short(self, journal: Journal, row: Step) -> Verdict:
-        await ledger.release(journal.session, journal.run, row.id, self._hold_key)
+        if self._bill:
+            await self._bill.release(journal)
         if row.claim == self._claim and self._attempt:
             row.claim = None
             row.maybe_done |= self._attempt.may_have_acted

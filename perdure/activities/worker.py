@@ -20,12 +20,12 @@ from perdure.activities.frame import Frame, RunView
 from perdure.activities.step import Again, StepRun, Verdict
 from perdure.blocks.confined import Confined
 from perdure.blocks.context import World, WorldError
-from perdure.blocks.network import Network
 from perdure.engine.jobs import Failed
 from perdure.errors import Unavailable
 from perdure.llm.prices import Price
-from perdure.services import credits, runs
+from perdure.services import runs
 from perdure.services.health import OUTAGE
+from perdure.services.money import prices
 from perdure.services.platform import Platform
 from perdure.store import blobs
 from perdure.workflows import messages
@@ -47,7 +47,7 @@ _log = logging.getLogger(__name__)
 class Activities:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
-        self._network, self._confined = Network(platform.settings.allow_hosts), Confined()
+        self._confined = Confined()
         self._attempts: dict[tuple[UUID, str, int], tuple[StepRun, asyncio.Task[Verdict]]] = {}
         self._spending: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
@@ -67,7 +67,7 @@ class Activities:
         )
 
     async def close(self) -> None:
-        await self._network.close()
+        await self._platform.network.close()
         await self._confined.close()
 
     @activity.defn(name=messages.STEP)
@@ -134,9 +134,11 @@ class Activities:
                 return await blobs.get(session, run.workspace, ref)
 
         async def own_price(model: str) -> Price | None:
-            return await credits.own_price(platform, run.workspace, model)
+            return await prices.of_model(platform.database, run.workspace, model)
 
-        world = World(self._network, self._confined, lambda ref: _lent(read_file(ref)), lambda m: _lent(own_price(m)))
+        world = World(
+            platform.network, self._confined, lambda ref: _lent(read_file(ref)), lambda m: _lent(own_price(m))
+        )
         program = await platform.plans.load(run.workspace, run.plan)
         row = await runs.get(platform, run.workspace, run.id) if run.is_retry else None
         lineage, redo = ([UUID(earlier) for earlier in row.lineage], row.redo) if row else ([], {})

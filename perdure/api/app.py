@@ -1,42 +1,33 @@
-"""Builds the application. Keys are checked in front of the router, so no route can forget to, and no body is read
-for a stranger."""
+"""Builds the application."""
 
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.requests import HTTPConnection
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.api import errors
-from perdure.api.routes import approvals, blocks, credentials, credits, events, graphs, members, runs
-from perdure.errors import Invalid, PerdureError
-from perdure.services import access
+from perdure.api import errors, pages
+from perdure.api.gate import Gate
+from perdure.api.routes import (
+    approvals,
+    audit,
+    blocks,
+    credentials,
+    credits,
+    events,
+    graphs,
+    hooks,
+    keys,
+    members,
+    prices,
+    runs,
+    workspaces,
+)
 from perdure.services.platform import Platform
 
 PREFIX = "/api/v1"
 MAX_BODY_BYTES = 110_000_000
 
-
-class _Gate:
-    def __init__(self, app: ASGIApp, platform: Platform) -> None:
-        self._app, self._platform = app, platform
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"].startswith("/api/"):
-            connection = HTTPConnection(scope)
-            scheme, _, key = connection.headers.get("Authorization", "").partition(" ")
-            try:
-                database = self._platform.database
-                connection.state.caller = await access.authenticate(
-                    database, key if scheme.lower() == "bearer" else None
-                )
-                if "\0" in scope["path"] or b"%00" in scope["query_string"]:
-                    raise Invalid("The address holds a NUL character.")
-            except PerdureError as error:
-                await errors.response(error)(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
+_SUBJECTS = (graphs, runs, events, approvals, credentials, credits, prices, blocks, members, keys, audit, workspaces)
 
 
 class _App(FastAPI):
@@ -58,10 +49,12 @@ def create_app(platform: Platform) -> FastAPI:
         responses={"4XX": {"model": errors.Error}, "5XX": {"model": errors.Error}},
     )
     app.state.platform = platform
-    app.add_middleware(_Gate, platform=platform)
+    app.add_middleware(Gate, platform=platform)
     errors.install(app)
-    for subject in (graphs, runs, events, approvals, credentials, credits, blocks, members):
+    for subject in _SUBJECTS:
         app.include_router(subject.router, prefix=PREFIX)
+    for router in (pages.router, hooks.router):
+        app.include_router(router, include_in_schema=False)
 
     @app.get("/healthz", include_in_schema=False)
     async def health() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Every error leaves as `{code, message, problems?}`."""
 
+import math
 from dataclasses import asdict
 from http import HTTPStatus
 
@@ -10,7 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from perdure.errors import Invalid, PerdureError, Problem
+from perdure.errors import Invalid, PerdureError, Problem, TooMany
 from perdure.graph.explain import findings
 from perdure.graph.paths import show
 from perdure.graph.values import MAX_DEPTH
@@ -26,7 +27,13 @@ def response(error: PerdureError) -> JSONResponse:
     body: dict[str, object] = {"code": error.code, "message": error.message}
     if error.problems:
         body["problems"] = [asdict(problem) for problem in error.problems]
-    return JSONResponse(body, error.status, {"WWW-Authenticate": "Bearer"} if error.status == 401 else None)
+    return JSONResponse(body, error.status, headers_for(error))
+
+
+def headers_for(error: PerdureError) -> dict[str, str]:
+    if isinstance(error, TooMany):
+        return {"Retry-After": str(math.ceil(error.after))}
+    return {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
 
 
 def install(app: FastAPI) -> None:

@@ -64,6 +64,8 @@ class StepView(BaseModel):
     error: Note | None
     progress: dict[str, int] | None = Field(description="For a sub-graph: `total`, `done` and `failed`.")
     cost: float
+    model: str | None
+    usage: dict[str, int] | None = Field(description="The tokens that the model reported, over all attempts.")
     idempotency_key: str | None
     reused_from: UUID | None = Field(description="The earlier run whose result this step took over.")
     started_at: datetime

@@ -1,7 +1,7 @@
 """The class that every block derives from. Its docstring and fields are its palette entry, form and reference."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar, get_args
@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar, get_ar
 from pydantic import BaseModel, ConfigDict, Field
 
 from perdure.blocks.context import Context
-from perdure.blocks.providers import Provider, as_credits
+from perdure.blocks.providers import Provider, Rates, as_credits
 from perdure.graph.plan import ERROR, INPUTS
 from perdure.graph.values import Json
 
@@ -53,6 +53,7 @@ class Block:
     category: ClassVar[str]
     provider: ClassVar[Provider | None]
     cost: ClassVar[Decimal]
+    rates: ClassVar[Rates]
     sensitive: ClassVar[bool]
     Input: ClassVar[type[Any]] = BlockInput
     Output: ClassVar[type[Any]] = BlockOutput
@@ -71,7 +72,8 @@ class Block:
             return
         cls.id, cls.effect, cls.provider, cls.sensitive = id, effect, provider, sensitive
         cls.category = category or id.partition(".")[0]
-        cls.cost = as_credits(cost) if cost is not None else provider.base_cost if provider else Decimal(0)
+        cls.rates = Rates(as_credits(cost)) if cost is not None else provider.rates if provider else Rates()
+        cls.cost = cls.rates.run
         if fault := _fault(cls):
             raise TypeError(f"Block {cls.__qualname__}: {fault}.")
 
@@ -91,6 +93,11 @@ class Block:
     def provider_of(cls, inputs: Mapping[str, Json]) -> Provider | None:
         """Override where the inputs choose the service. Before a run, only the constants are known."""
         return cls.provider
+
+    @classmethod
+    def providers(cls) -> Sequence[Provider]:
+        """All that `provider_of` can give."""
+        return [cls.provider] if cls.provider else []
 
 
 def marked(model: type[BaseModel], mark: Mark) -> frozenset[str]:

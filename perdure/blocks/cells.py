@@ -1,4 +1,5 @@
-"""Turns a column of cells, as people type them, into typed values. What is ambiguous is refused, never guessed."""
+"""Turns a column of cells, as people type them, into typed values. What is ambiguous is refused, never guessed.
+Text that we write never becomes a formula."""
 
 import math
 import re
@@ -18,6 +19,7 @@ _NUMBER = {
 }
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d{1,2})\2(\d{1,2})(?:[ T]00:00(?::00)?)?")
 _YEAR_LAST = re.compile(r"(\d{1,2})([-/.])(\d{1,2})\2(\d{4})")
+_FORMULA = re.compile(r"""(?:^|[;\t\r\n])(?=[^\S\t\r\n]*(?:"[\s"]{0,20})?[-=+@＝＋－＠])""")
 
 
 class CellError(ValueError):
@@ -83,3 +85,11 @@ def _date(cell: str, order: str) -> Json:
         except ValueError:
             continue
     return None
+
+
+def as_text(cell: str) -> str:
+    """The cell with an apostrophe wherever a spreadsheet could see a formula begin.
+
+    That is at its start, and after a semicolon, tab or line break, where some split a line whatever its quotes.
+    """
+    return _FORMULA.sub(r"\g<0>'", cell)

@@ -1,7 +1,8 @@
 """A block's only way to the world. One is made for each attempt of a step."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -41,6 +42,17 @@ class World:
     own_price: Callable[[str], Awaitable[Price | None]]
 
 
+@dataclass
+class Meter:
+    """What a block has said about the cost of its attempt."""
+
+    charged: Decimal | None = None
+    estimated: bool = False
+    """It was billed, but does not know how much."""
+    model: str | None = None
+    tokens: Counter[str] = field(default_factory=Counter)
+
+
 class Context:
     def __init__(self, world: World, idempotency_key: str) -> None:
         self.idempotency_key = idempotency_key
@@ -53,8 +65,7 @@ class Context:
         self._world = world
         self._provider: Provider | None = None
         self._traffic = Traffic()
-        self._charged: Decimal | None = None
-        self._estimated = False
+        self._meter = Meter()
         self._prices: dict[str, Price | None] = {}
 
     @property
@@ -66,7 +77,8 @@ class Context:
     @cached_property
     def http(self) -> httpx2.AsyncClient:
         """Refuses private addresses. Let its errors rise: they are sorted into retries and failures for you."""
-        return self._world.network.client(self._traffic, self.credential.base_url if self.credential else None)
+        trusted = self.credential.base_url if self.credential and self.credential.trusted else None
+        return self._world.network.client(self._traffic, trusted)
 
     @cached_property
     def client(self) -> Any:
@@ -88,4 +100,4 @@ class Context:
 
     def charge(self, credits: float | Decimal) -> None:
         """Reports what the attempt really cost. Without this, a successful step costs all that was held for it."""
-        self._charged = (self._charged or 0) + as_credits(credits)
+        self._meter.charged = (self._meter.charged or 0) + as_credits(credits)

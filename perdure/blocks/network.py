@@ -49,7 +49,13 @@ class Network:
         self._pools: dict[tuple[tuple[str, ...], bool], _Pool] = {}
 
     def client(self, traffic: Traffic, trusted: str | None = None) -> httpx2.AsyncClient:
-        """A client for one attempt: it shares connections, but no cookies. `trusted` is a credential's base URL."""
+        """A client for one attempt: it shares connections, but no cookies."""
+        return httpx2.AsyncClient(
+            transport=self.transport(traffic, trusted), timeout=None, trust_env=False, headers={"User-Agent": "perdure"}
+        )
+
+    def transport(self, traffic: Traffic, trusted: str | None = None) -> httpx2.AsyncBaseTransport:
+        """`trusted` is a URL that an owner gave, and that may be private."""
         allowed = self._allowed
         if trusted:
             url = httpx2.URL(trusted)
@@ -57,12 +63,7 @@ class Network:
         key = (allowed, traffic.fresh)
         if key not in self._pools:
             self._pools[key] = _Pool(_Guard(allowed, self._resolver), self._tls, keep=not traffic.fresh)
-        return httpx2.AsyncClient(
-            transport=_Watched(self._pools[key], traffic),
-            timeout=None,
-            trust_env=False,
-            headers={"User-Agent": "perdure"},
-        )
+        return _Watched(self._pools[key], traffic)
 
     async def close(self) -> None:
         for pool in self._pools.values():
@@ -185,8 +186,8 @@ def status_failure(response: httpx2.Response, body: str) -> BlockError:
 
 
 def _place(url: httpx2.URL) -> str:
-    """Without the query and the user, where keys are often put."""
-    return f"{url.scheme}://{url.netloc.decode()}{url.path[:200]}"
+    """Without the query and the user, where keys are often put. A path is not cut, as that could cut a secret."""
+    return f"{url.scheme}://{url.netloc.decode()}{url.path if len(url.path) <= 200 else '/…'}"
 
 
 def _retry_after(response: httpx2.Response) -> float | None:

@@ -1,22 +1,29 @@
 """Outside services: how a block signs in to one, what a call costs, and how its client is made."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import httpx2
+
+Kind: TypeAlias = Literal["api_key", "password", "headers", "oauth"]
 
 
 @dataclass(frozen=True)
 class Credential:
-    """A stored credential, as it is handed to one attempt of one step."""
+    """A stored credential, as it is handed to one attempt of one step. An OAuth access token comes as `api_key`."""
 
     name: str
     provider: str
     api_key: str = field(default="", repr=False)
     base_url: str | None = None
     hosts: tuple[str, ...] = ()
+    username: str = ""
+    password: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    trusted: bool = True
+    """An owner set its `base_url`, which may therefore be a private address."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,25 @@ class OAuth:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """Credits for each step, for each second that it takes, and for each byte of its inputs as JSON."""
+
+    run: Decimal = Decimal(0)
+    second: Decimal = Decimal(0)
+    byte: Decimal = Decimal(0)
+
+
+@dataclass(frozen=True)
 class Provider:
     name: str
     key_variable: str | None = None
     oauth: OAuth | None = None
-    base_cost: Decimal = Decimal(0)
+    rates: Rates = Rates()
     client: Callable[[Credential, httpx2.AsyncClient], Any] | None = None
     needs: frozenset[str] = frozenset()
-    """The fields that a credential for it must have. With none, its blocks need no credential."""
+    """What a credential for it must have, of secret, base_url and hosts. With none, its blocks need no credential."""
+    kinds: tuple[Kind, ...] = ()
+    """The kinds of secret that it takes, the usual one first."""
     only_if_named: bool = False
     """A node uses a credential of this provider only if it names one."""
 
@@ -46,19 +64,22 @@ class ProviderBuilder:
         self._provider = Provider(name)
 
     def with_api_key(self, variable: str | None = None) -> Self:
-        """Its blocks need a stored key. `variable` is where `perdure credential set` looks for one to offer."""
-        self._provider = replace(self._provider, key_variable=variable, needs=frozenset(["api_key"]))
-        return self
+        """Its blocks need a stored key. `variable` is where the command line looks for one to offer."""
+        return self._taking("api_key", key_variable=variable)
+
+    def with_user_password(self) -> Self:
+        """Its blocks need a user name and password, which they read from `ctx.credential`."""
+        return self._taking("password")
 
     def with_oauth(self, *, authorize_url: str, token_url: str, scopes: Iterable[str] = ()) -> Self:
-        """Its blocks need an OAuth 2 access token, which they read as `ctx.api_key`."""
-        oauth = OAuth(authorize_url, token_url, tuple(scopes))
-        self._provider = replace(self._provider, oauth=oauth, needs=frozenset(["api_key"]))
-        return self
+        """Its blocks need an OAuth 2 access token, which they read as `ctx.api_key`. A fixed one will do too."""
+        return self._taking("oauth", oauth=OAuth(authorize_url, token_url, tuple(scopes)))._taking("api_key")
 
-    def with_base_cost(self, *, credits: float | Decimal) -> Self:
-        """What each step of its blocks costs, unless the block says otherwise."""
-        self._provider = replace(self._provider, base_cost=as_credits(credits))
+    def with_base_cost(
+        self, *, credits: float | Decimal = 0, per_second: float | Decimal = 0, per_byte: float | Decimal = 0
+    ) -> Self:
+        """What each step of its blocks costs, unless the block says otherwise. Bytes are those of its inputs."""
+        self._provider = replace(self._provider, rates=Rates(*map(as_credits, (credits, per_second, per_byte))))
         return self
 
     def with_client(self, factory: Callable[[Credential, httpx2.AsyncClient], Any]) -> Self:
@@ -68,6 +89,11 @@ class ProviderBuilder:
 
     def build(self) -> Provider:
         return self._provider
+
+    def _taking(self, kind: Kind, **changes: Any) -> Self:
+        kinds = tuple(dict.fromkeys((*self._provider.kinds, kind)))
+        self._provider = replace(self._provider, kinds=kinds, needs=frozenset(["secret"]), **changes)
+        return self
 
 
 def as_credits(amount: float | Decimal) -> Decimal:

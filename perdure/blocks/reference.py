@@ -18,6 +18,8 @@ class BlockEntry(BaseModel):
     effect: Effect = Field(description="Some blocks choose by their inputs; the description then says how.")
     provider: str | None
     cost: float = Field(description="Credits for each step, unless the block charges by use.")
+    cost_per_second: float = 0
+    cost_per_byte: float = Field(default=0, description="Of its inputs, as JSON.")
     sensitive: bool
     inputs: dict[str, Any] = Field(
         description="JSON Schema. `format` hints at a widget: template, time-span, uri, file."
@@ -34,6 +36,8 @@ def entries(registry: Registry) -> list[BlockEntry]:
             effect=block.effect,
             provider=block.provider.name if block.provider else None,
             cost=float(block.cost),
+            cost_per_second=float(block.rates.second),
+            cost_per_byte=float(block.rates.byte),
             sensitive=block.sensitive,
             inputs=registry[block_id].inputs,
             outputs=registry[block_id].outputs,

@@ -13,15 +13,15 @@ from typing import Annotated, Any
 
 import httpx2
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+from pydantic_core import ErrorDetails, PydanticSerializationError, to_json, to_jsonable_python
 
 from perdure.blocks import catalog
 from perdure.blocks.block import Block, Effect
-from perdure.blocks.context import Context, World, WorldError
+from perdure.blocks.context import Context, Meter, World, WorldError
 from perdure.blocks.failures import MAX_MESSAGE, BlockError, TryAgain, Uncertain
 from perdure.blocks.network import failure_of
 from perdure.blocks.providers import Credential, as_credits
-from perdure.blocks.secrets import Redactor
+from perdure.blocks.secrets import Redactor, secrets_of
 from perdure.blocks.spec import spec_of
 from perdure.blocks.waits import CallAgain
 from perdure.graph.explain import findings, suggest
@@ -53,10 +53,12 @@ def check_inputs(block: type[Block], inputs: Json) -> Any:
     try:
         return block.Input.model_validate_json(to_json(inputs), strict=True)
     except ValidationError as error:
-        raise BlockError(_explained("input", error, inputs), code="invalid-input") from None
+        raise BlockError(_explained("input", error.errors(), inputs), code="invalid-input") from None
 
 
-def check_output(block: type[Block], pin: str, value: Any) -> Json:
+def check_output(block: type[Block], pin: str, value: Any, redact: Redactor | None = None) -> Json:
+    """The value as it may be recorded."""
+    redact = redact or Redactor()
     if (adapter := _pins(block.Output).get(pin)) is None:
         hint = suggest(pin, _pins(block.Output), "Its outputs are")
         raise BlockError(f'{block.id} has no output "{pin}". {hint}', code="invalid-output")
@@ -67,10 +69,12 @@ def check_output(block: type[Block], pin: str, value: Any) -> Json:
         if adapter is not _ANYTHING:
             adapter.validate_json(to_json({pin: plain}), strict=True)
     except ValidationError as error:
-        raise BlockError(_explained("output", error, {pin: plain}), code="invalid-output") from None
+        # A message shows only the start of a value, and the start of a secret would no longer be recognised.
+        details: list[Any] = [found | {"input": redact(found["input"])} for found in error.errors()]
+        raise BlockError(_explained("output", details, {pin: redact(plain)}), code="invalid-output") from None
     except (PydanticSerializationError, ValueError) as error:
         raise BlockError(f'The output "{pin}" is not JSON: {error}.', code="invalid-output") from None
-    return plain
+    return redact(plain)
 
 
 class Attempt:
@@ -86,7 +90,7 @@ class Attempt:
         ctx._traffic.fresh = self.effect == "once"
 
     def sign_in(self, credential: Credential) -> None:
-        self.ctx.credential, self._redact = credential, Redactor(credential.api_key)
+        self.ctx.credential, self._redact = credential, Redactor(*secrets_of(credential))
 
     async def most_cost(self) -> Decimal | None:
         with self._blamed():
@@ -94,14 +98,8 @@ class Attempt:
             return None if most is None else as_credits(most)
 
     @property
-    def charged(self) -> Decimal | None:
-        """What the block says that it cost; None if it did not say."""
-        return self.ctx._charged
-
-    @property
-    def estimated(self) -> bool:
-        """Whether the block knows that it was billed, but not how much."""
-        return self.ctx._estimated
+    def meter(self) -> Meter:
+        return self.ctx._meter
 
     @property
     def wrote(self) -> bool:
@@ -147,7 +145,7 @@ class Attempt:
             if pin in seen and pin not in streams:
                 raise BlockError(f'The output "{pin}" was yielded twice, but is no Stream.', code="invalid-output")
             seen.add(pin)
-            yields.append((pin, self._redact(check_output(self.block, pin, value))))
+            yields.append((pin, check_output(self.block, pin, value, self._redact)))
             if len(yields) > MAX_YIELDS:
                 raise BlockError(f"The step yields more than {MAX_YIELDS:,} values.", code="too-large")
             if len(yields) % 500 == 0:
@@ -173,12 +171,12 @@ class Attempt:
         return BlockError(message, code=failure.code)
 
 
-def _explained(side: str, error: ValidationError, data: Json) -> str:
+def _explained(side: str, details: list[ErrorDetails], data: Json) -> str:
     return " ".join(
         f'The {side} "{show(found.path)}"' + (" has no value." if found.code == "missing-key" else f": {found.message}")
         if found.path
         else f"{found.message} {found.hint}"
-        for found in list(findings(error.errors(), data))[:5]
+        for found in list(findings(details, data))[:5]
     )
 
 

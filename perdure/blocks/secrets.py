@@ -1,41 +1,58 @@
 """Removes a credential's secret from what a step gives back, since the other side may echo it."""
 
 import base64
+import html
 import json
 import re
+from collections.abc import Iterator
 from urllib.parse import quote, quote_plus
 
+from perdure.blocks.providers import Credential
 from perdure.graph.values import Json
 
 HIDDEN = "[secret]"
 MIN_LENGTH = 6
 """Anything shorter is a placeholder such as "none", and removing it would damage ordinary text."""
 
+_SCHEME = re.compile(r"[A-Za-z-]+ +(?=\S+$)")
+
+
+def secrets_of(credential: Credential) -> Iterator[str]:
+    yield credential.api_key
+    if credential.password:
+        yield from (credential.password, f"{credential.username}:{credential.password}")
+    for value in credential.headers.values():
+        yield from (value, _SCHEME.sub("", value, count=1))
+
 
 class Redactor:
     def __init__(self, *secrets: str) -> None:
-        forms = {form for secret in secrets if len(secret) >= MIN_LENGTH for form in _forms(secret)}
-        self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True)))) if forms else None
+        forms = {form.lower() for secret in secrets if len(secret) >= MIN_LENGTH for form in _forms(secret)}
+        self._forms = sorted(forms, key=len, reverse=True)
 
     def __call__(self, value: Json) -> Json:
-        if self._pattern is None:
+        if not self._forms:
             return value
         if isinstance(value, str):
-            return self._pattern.sub(HIDDEN, value)
+            lower = value.lower()
+            found = [re.escape(form) for form in self._forms if form in lower]
+            return re.sub("|".join(found), HIDDEN, value, flags=re.IGNORECASE) if found else value
         if isinstance(value, list):
             return [self(item) for item in value]
-        return {self(key): self(item) for key, item in value.items()} if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return HIDDEN if type(value) is int and str(value) in self._forms else value
 
 
-def _forms(secret: str) -> set[str]:
-    escaped = json.dumps(secret)[1:-1]
-    encoded = {base64.b64encode(text.encode()).decode().rstrip("=") for text in (secret, f"Bearer {secret}")}
-    return {
-        secret,
-        quote(secret),
-        quote(secret, safe=""),
-        quote_plus(secret),
-        escaped,
-        escaped.replace("/", "\\/"),
-        *encoded,
-    }
+def _forms(secret: str) -> Iterator[str]:
+    """The ways in which servers write back what they were sent. Case is ignored."""
+    yield from (secret, quote(secret), quote(secret, safe=""), quote_plus(secret), repr(secret)[1:-1])
+    yield from (html.escape(secret), html.escape(secret, quote=False), html.escape(secret).replace("#x27", "#39"))
+    for escaped in (json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]):
+        yield from (escaped, escaped.replace("/", "\\/"), re.sub("[<>&]", lambda c: f"\\u{ord(c[0]):04x}", escaped))
+    data = secret.encode()
+    yield data.hex()
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        yield encode(data).decode().rstrip("=")
+        for before in range(3):  # Within a longer text: the characters that depend on the secret's bytes alone.
+            yield encode(bytes(before) + data).decode()[(before * 8 + 5) // 6 : (before + len(data)) * 8 // 6]

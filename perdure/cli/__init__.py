@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import authoring, deciding, operating, running, stack, workspace
+from perdure.cli import authoring, credentials, credits, deciding, operating, running, stack, team
 from perdure.cli.output import complain
 from perdure.errors import PerdureError
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _module in (running, deciding, authoring, workspace, stack, operating):
+for _module in (running, deciding, authoring, credentials, credits, team, stack, operating):
     app.add_typer(_module.app)
 
 
@@ -47,7 +47,7 @@ def main() -> None:
         app(prog_name="perdure")
     except PerdureError as error:
         complain(error, as_json="--json" in sys.argv)
-        sys.exit(2 if error.status in (404, 413, 422) else 1)
+        sys.exit(2 if error.status in (402, 404, 413, 422) else 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -45,5 +45,12 @@ def full_id(api: "Api", text: str, *lists: str) -> str:
     ]
     found = [item["id"] for page in pages for item in page["items"] if len(text) >= 4 and item["id"].startswith(text)]
     if len(found) != 1:
-        raise Invalid(f'"{text}" is not the start of exactly one recent id. `perdure runs` lists the ids of runs.')
+        hint = " `perdure runs` lists the ids of runs." if not lists or "/runs" in lists else ""
+        raise Invalid(f'"{text}" is not the start of exactly one recent id.{hint}')
     return str(found[0])
+
+
+def route(kind: str, name: str) -> str:
+    from perdure.client.api import segment
+
+    return f"/{kind}/{segment(name)}"

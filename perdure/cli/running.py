@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from perdure.cli.connection import RunId, connect, full_id, is_remote
+from perdure.cli.credentials import offer_keys
 from perdure.cli.output import AsJson, amount, emit, emit_json, moment, problem_lines, say, table
-from perdure.errors import Invalid
+from perdure.errors import Invalid, PerdureError
 
 if TYPE_CHECKING:
     from perdure.client.api import Api
@@ -71,7 +72,12 @@ def run(
         values = files.run_inputs(declared, input or [], inputs, None)
     body = {"graph": stored["name"], "version": stored["version"], "inputs": values, "budget": budget}
     with files.about(graph):
-        started = api.post("/runs", body)
+        try:
+            started = api.post("/runs", body)
+        except PerdureError as error:
+            if error.code != "missing-credential" or not offer_keys(api, stored["name"], stored["version"]):
+                raise
+            started = api.post("/runs", body)
     follow(api, started, detach=detach, wait=wait, as_json=as_json)
 
 

@@ -1,12 +1,14 @@
 """Commands for the local stack."""
 
 import signal
+import sys
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from perdure.cli.connection import connect
 from perdure.cli.output import AsJson, emit, emit_json, say
 
 if TYPE_CHECKING:
@@ -71,10 +73,16 @@ def token() -> None:
 
 
 @app.command("open")
-def open_ui() -> None:
-    """Open Temporal's UI in a browser."""
+def open_ui(browser: Annotated[bool, typer.Option(help="Whether to start a browser.")] = True) -> None:
+    """Sign in, in a browser. The link that is printed works once, for five minutes.
+
+    With a key that is not an operator's, it opens the sign-in page.
+    """
     import webbrowser
 
-    found = _installation().up()
-    emit(address := found.temporal_ui or f"{found.url}/docs")
-    webbrowser.open(address)
+    api = connect()
+    operator = "admin" in api.get("/me")["scopes"]
+    emit(address := api.post("/me/sign-in-link")["url"] if operator else api.url)
+    sys.stdout.flush()
+    if browser:
+        webbrowser.open(address)

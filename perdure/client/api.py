@@ -1,4 +1,4 @@
-"""Calls the API, riding out a restart of the server. That is safe because every call made here can be repeated."""
+"""Calls the API, riding out a restart of the server and a tier's rate limit: every call made here can be repeated."""
 
 import json
 import time
@@ -9,10 +9,12 @@ from uuid import uuid4
 
 import httpx2
 
-from perdure.errors import PerdureError, Problem, Unavailable
+from perdure.errors import PerdureError, Problem, TooMany, Unavailable
 from perdure.graph.values import Json
 
 PATIENCE = 30
+
+_PASSING = (httpx2.TransportError, Unavailable, TooMany)
 
 
 def segment(name: str) -> str:
@@ -59,8 +61,19 @@ class Api:
             try:
                 response = self._http.request(method, path, content=content, params=params, headers=headers)
                 return self._result(response)
-            except (httpx2.TransportError, Unavailable) as error:
+            except _PASSING as error:
                 deadline = self._pause(error, deadline)
+
+    def download(self, path: str, **query: Any) -> Iterator[bytes]:
+        """Not repeated, since part of it may have been used."""
+        try:
+            with self._http.stream("GET", path, params={k: v for k, v in query.items() if v is not None}) as response:
+                if response.is_error:
+                    response.read()
+                    self._result(response)
+                yield from response.iter_bytes()
+        except httpx2.TransportError as error:
+            raise Unavailable(f"The download from {self.url} broke off: {error}. Try again.") from None
 
     def events(self, run: str, after: int = 0) -> Iterator[Json]:
         """A run's events until it ends, with None after each quiet second."""
@@ -84,10 +97,13 @@ class Api:
                 ):
                     return
                 time.sleep(0.2)
-            except (httpx2.TransportError, Unavailable) as error:
+            except _PASSING as error:
                 deadline = self._pause(error, deadline)
 
-    def _pause(self, error: Exception, deadline: float | None) -> float:
+    def _pause(self, error: Exception, deadline: float | None) -> float | None:
+        if isinstance(error, TooMany):
+            time.sleep(error.after)
+            return deadline
         deadline = deadline or time.monotonic() + self._patience
         if time.monotonic() >= deadline or isinstance(error, httpx2.UnsupportedProtocol | httpx2.LocalProtocolError):
             if isinstance(error, Unavailable):
@@ -111,6 +127,8 @@ class Api:
             )
         if response.status_code in (502, 503, 504):
             raise Unavailable(error.message, code=error.code)
+        if error.code == "rate-limited" and (after := response.headers.get("Retry-After", "")).isdecimal():
+            raise TooMany(error.message, after=min(int(after), 60))
         error.status = response.status_code
         raise error
 

@@ -60,7 +60,7 @@ class _Compiler:
             self._check_name(name, ("graphs", name))
             graphs[name] = self._body(body, ("graphs", name))
         timeout = graph.settings.timeout
-        return plan.Plan(graph.name, graphs, seconds(timeout) if timeout else None)
+        return plan.Plan(graph.name, graphs, seconds(timeout) if timeout else None, graph.settings.on_budget == "fail")
 
     def _check_name(self, name: str, at: Path) -> None:
         if name == plan.INPUTS:
@@ -77,6 +77,9 @@ class _Compiler:
             here = (*at, "nodes", name)
             self._check_name(name, here)
             self._check_tools(node, body, here)
+            if node.reserve and at:
+                hint = "Put it on the node that runs this sub-graph."
+                self._report.add((*here, "reserve"), "invalid-value", "A sub-graph's node can have no reserve.", hint)
             nodes[name] = self._node(name, node, here, wiring, tool=name in tools)
         outputs = {name: wiring.output(name, wire) for name, wire in body.outputs.items()}
         graph = plan.Graph(
@@ -122,6 +125,7 @@ class _Compiler:
             concurrency=node.concurrency,
             approval=approval.model_dump(exclude_defaults=True) if approval else None,
             undo=undo,
+            reserve=node.reserve,
         )
 
     def _action(

@@ -124,6 +124,7 @@ class Node(Action):
     approval: Annotated[Approval | None, BeforeValidator(_switch)] = None
     undo: Action | None = None
     tools: list[str] = []
+    reserve: Credits = 0
 
 
 class Body(Part):
@@ -138,6 +139,7 @@ class Body(Part):
 class Settings(Part):
     on_error: Literal["fail", "continue"] = "fail"
     budget: Credits | None = None
+    on_budget: Literal["wait", "fail"] = "wait"
     max_steps: int = Field(default=10_000, ge=1, le=100_000_000)
     timeout: PositiveDuration | None = None
     wait_for_review: bool = True

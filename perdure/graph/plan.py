@@ -66,6 +66,8 @@ class Node:
     approval: dict[str, Json] | None = None
     undo: "Node | None" = None
     calls: str | None = None
+    reserve: float = 0
+    """The credits of the run's budget that other nodes must leave for it."""
     constants: dict[str, Json] = field(default_factory=dict)
 
 
@@ -96,6 +98,7 @@ class Plan:
     name: str
     graphs: dict[str, Graph]
     timeout: float | None = None
+    fail_at_cap: bool = False
 
     def outline(self) -> Self:
         """The plan without users' data: all that scheduling needs, and small enough for a history."""

@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.blocks.registry import installed
 from perdure.errors import Unavailable
-from perdure.services import access
+from perdure.services.people import workspaces
 from perdure.services.platform import Platform
 from perdure.settings import Settings
 from perdure.store.database import Database
@@ -27,7 +27,7 @@ async def connected(settings: Settings) -> AsyncIterator[Platform]:
     try:
         await database.migrate(PATIENCE)
         if settings.owner_key:
-            await access.ensure_owner(database, settings.owner_key)
+            await workspaces.ensure_owner(database, settings.owner_key)
         yield Platform(settings, database, await temporal_client(settings), installed())
     finally:
         await database.close()

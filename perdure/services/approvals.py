@@ -16,8 +16,9 @@ from perdure.graph.durations import seconds
 from perdure.graph.edits import misfits
 from perdure.graph.explain import listed
 from perdure.graph.values import Json, digest
-from perdure.services import access, records
+from perdure.services import audit, records
 from perdure.services.access import Caller
+from perdure.services.people import members
 from perdure.services.platform import Platform
 from perdure.store.journal import Journal
 from perdure.store.pages import Page, Paging, page
@@ -59,15 +60,15 @@ def request(
     journal.session.add(approval)
     journal.log("approval.requested", step.id, step.node, approval=str(approval.id), title=terms.title)
     for name in journal.run.standing_approvals.get(_node_key(approval), ()):
-        _stand(journal, approval, name)
+        _stand(journal, approval, audit.on_behalf(approval.workspace_id, name))
     return approval
 
 
 async def warn_if_undecidable(journal: Journal, approval: Approval) -> None:
     """It waits all the same, since the missing users can still be added."""
     if approval.terms["approvers"] or approval.terms["required"] > 1:
-        found = await access.members(journal.session, approval.workspace_id)
-        able = [name for name, role in found if role != "viewer" and _may_decide(approval, name)]
+        found = await members.listing(journal.session, approval.workspace_id)
+        able = [name for name, member in found if member.role != "viewer" and _may_decide(approval, name)]
         if len(able) < approval.terms["required"]:
             message = f"Too few users can decide the approval ({listed(able)}). Add one with `perdure member add NAME`."
             records.warn(journal, Note("too-few-approvers", message, approval.node))
@@ -119,14 +120,14 @@ async def decide(platform: Platform, caller: Caller, approval_id: UUID, decision
         if approval.status == "pending":
             tend(journal, approval)
             if approval.status == "pending":
-                await _cast(platform, journal, approval, caller.name, decision)
+                await _cast(platform, journal, approval, caller, decision)
             else:
                 refusal = _too_late(approval)  # Raised once the expiry is committed.
             await _announce(journal, approval)
         elif not _repeats(approval, decision):
             raise _too_late(approval)
         if decision.rest and decision.approve and refusal is None:
-            await _approve_rest(journal, approval, caller.name)
+            await _approve_rest(journal, approval, caller)
     if refusal:
         raise refusal
     return approval
@@ -160,7 +161,7 @@ def _too_late(approval: Approval) -> Conflict:
     )
 
 
-async def _cast(platform: Platform, journal: Journal, approval: Approval, name: str, decision: Decision) -> None:
+async def _cast(platform: Platform, journal: Journal, approval: Approval, by: Caller, decision: Decision) -> None:
     if decision.approve:
         wanted = digest(decision.data) if decision.data is not None else decision.seen
         if wanted != approval.digest and decision.seen != approval.digest and (approval.edited or decision.seen):
@@ -168,7 +169,7 @@ async def _cast(platform: Platform, journal: Journal, approval: Approval, name: 
             raise Conflict(message, code="data-changed")
         if decision.data is not None and wanted != approval.digest:
             await _edit(platform, journal, approval, decision.data)
-    _vote(journal, approval, name, decision.approve, decision.comment)
+    _vote(journal, approval, by, decision.approve, decision.comment)
 
 
 async def _edit(platform: Platform, journal: Journal, approval: Approval, data: Json) -> None:
@@ -189,13 +190,27 @@ async def _edit(platform: Platform, journal: Journal, approval: Approval, data: 
     approval.data, approval.digest, approval.edited = encode(journal.values.parcel(data)), digest(data), True
 
 
-def _vote(journal: Journal, approval: Approval, name: str, approve: bool, comment: str) -> None:
+def _vote(journal: Journal, approval: Approval, by: Caller, approve: bool, comment: str) -> None:
     """A vote counts only for the data that it was cast on, so an edit starts the count again."""
+    name = by.name
     counted = [vote["by"] for vote in approval.votes if vote["digest"] == approval.digest]
     if approve and name in counted:
         return
     vote = {"by": name, "at": now().isoformat(), "approve": approve, "comment": comment, "digest": approval.digest}
     approval.votes = [*approval.votes, vote]
+    # Large data is only named here; the approval itself has it.
+    shown = {"original_data": decode(approval.original).value, "data": decode(approval.data).value}
+    audit.record(
+        journal.session,
+        by,
+        "approval.approved" if approve else "approval.rejected",
+        approval.id,
+        run=approval.run_id,
+        node=approval.node,
+        digest=approval.digest,
+        comment=comment or None,
+        **(shown if approval.edited else {}),
+    )
     if not approve:
         _close(journal, approval, "rejected", name)
     elif len(counted) + 1 >= approval.terms["required"]:
@@ -227,20 +242,21 @@ def _node_key(approval: Approval) -> str:
     return f"{approval.graph}|{approval.node}|{approval.guards or ''}"
 
 
-def _stand(journal: Journal, approval: Approval, name: str) -> None:
-    if approval.status == "pending" and not approval.edited and _may_decide(approval, name):
-        _vote(journal, approval, name, True, "")
+def _stand(journal: Journal, approval: Approval, by: Caller) -> None:
+    if approval.status == "pending" and not approval.edited and _may_decide(approval, by.name):
+        _vote(journal, approval, by, True, "")
 
 
-async def _approve_rest(journal: Journal, first: Approval, name: str) -> None:
+async def _approve_rest(journal: Journal, first: Approval, by: Caller) -> None:
     """One person's approval of the node's other steps in this run: those that wait now, and those to come."""
-    run, key = journal.run, _node_key(first)
+    run, key, name = journal.run, _node_key(first), by.name
     if name not in run.standing_approvals.get(key, ()):
         run.standing_approvals = {**run.standing_approvals, key: [*run.standing_approvals.get(key, ()), name]}
         journal.log("approval.standing", first.step, first.node, by=name)
+        audit.record(journal.session, by, "approval.standing", first.id, run=run.id, node=first.node)
     query = select(Approval).where(Approval.run_id == run.id, Approval.node == first.node, Approval.status == "pending")
     for other in (await journal.session.exec(query.order_by(col(Approval.created_at)))).all():
         if _node_key(other) == key:
             tend(journal, other)
-            _stand(journal, other, name)
+            _stand(journal, other, by)
             await _announce(journal, other)

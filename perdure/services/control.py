@@ -11,11 +11,12 @@ from perdure.engine.parcels import Parcel
 from perdure.engine.state import Reason
 from perdure.errors import Conflict, Invalid, NotFound
 from perdure.graph.values import Json
-from perdure.services import outbox, records
+from perdure.services import audit, outbox, records
 from perdure.services.access import Caller
 from perdure.services.platform import Platform
 from perdure.store import ledger
-from perdure.store.tables import Event, Run, now
+from perdure.store.journal import Journal
+from perdure.store.tables import Event, Run, Step, now
 from perdure.store.values import encode
 from perdure.workflows.payloads import adapter
 
@@ -36,6 +37,7 @@ async def cancel(platform: Platform, caller: Caller, run_id: UUID, *, force: boo
             _check_live(run)
             run.status = "cancelled"
             journal.log("run.cancelling", by=caller.name)
+            audit.record(journal.session, caller, "run.cancelled", run.id)
             await records.withdraw_approvals(journal)
             journal.post(outbox.CANCEL)
         if force and run.finished_at is None:
@@ -50,6 +52,7 @@ async def set_paused(platform: Platform, caller: Caller, run_id: UUID, paused: b
         if run.paused != paused:
             run.paused = paused
             journal.log("run.paused" if paused else "run.resumed", by=caller.name)
+            audit.record(journal.session, caller, "run.paused" if paused else "run.resumed", run.id)
             journal.command("pause" if paused else "resume")
     return run
 
@@ -77,6 +80,7 @@ async def set_budget(platform: Platform, caller: Caller, run_id: UUID, credits: 
             raise Conflict(f"The run has spent or holds {(run.cost + run.held) / ledger.MICROS:g} credits. Give more.")
         run.budget = budget
         journal.log("run.budget", budget=credits, by=caller.name)
+        audit.record(journal.session, caller, "run.budget-set", run.id, budget="none" if credits is None else credits)
         await records.wake_spenders(journal)
     return run
 
@@ -106,7 +110,7 @@ async def resolve(
         ):
             step.resolution, step.status = resolution, "completed" if action == "done" else "failed"
             step.maybe_done, step.progress = False, None
-            journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
+            _log_resolution(journal, caller, step, action)
             return journal.run
         if step.reason != Reason.OUTCOME_UNKNOWN:
             if step.resolution and step.resolution["action"] == action:
@@ -120,9 +124,14 @@ async def resolve(
         step.resolution = resolution | {"yields": encode(journal.values.parcel(yields))}
         step.maybe_done, step.begun = action == "done", step.begun and action != "fail"
         records.stir(step)
-        journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
+        _log_resolution(journal, caller, step, action)
         journal.command("wake", step=step.id)
     return journal.run
+
+
+def _log_resolution(journal: Journal, caller: Caller, step: Step, action: str) -> None:
+    journal.log("step.resolved", step.id, step.node, action=action, by=caller.name)
+    audit.record(journal.session, caller, "step.resolved", step.run_id, step=step.id, action=action)
 
 
 def _yields(platform: Platform, block_id: str, outputs: dict[str, Json]) -> list[list[Json]]:

@@ -6,11 +6,13 @@ from uuid import UUID
 
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import insert
-from sqlmodel import select
+from sqlmodel import col, select
 
 from perdure.errors import NotFound, Problem
 from perdure.graph.reading import read
 from perdure.graph.values import digest
+from perdure.services import audit
+from perdure.services.access import Caller
 from perdure.services.platform import Platform
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Graph, GraphVersion, now
@@ -23,15 +25,15 @@ class Saved:
     warnings: list[Problem]
 
 
-async def save(platform: Platform, workspace: UUID, file: bytes) -> Saved:
-    document = await asyncio.to_thread(read, file)
+async def save(platform: Platform, caller: Caller, file: bytes) -> Saved:
+    workspace, document = caller.workspace, await asyncio.to_thread(read, file)
     compiled = await platform.plans.compile(document)
     await platform.plans.link(workspace, compiled)
     name, content = compiled.graph.name, digest(document.data)
     mine = (GraphVersion.workspace_id == workspace, GraphVersion.name == name)
     async with platform.database.transaction() as session:
         new = insert(Graph).values(workspace_id=workspace, name=name, version=1, updated_at=now())
-        await session.exec(new.on_conflict_do_nothing())
+        created = (await session.exec(new.on_conflict_do_nothing().returning(col(Graph.name)))).first()
         graph = await session.get_one(Graph, (workspace, name), with_for_update=True)
         version = (
             await session.exec(select(GraphVersion.version).where(*mine, GraphVersion.digest == content))
@@ -41,8 +43,9 @@ async def save(platform: Platform, workspace: UUID, file: bytes) -> Saved:
             session.add(
                 GraphVersion(workspace_id=workspace, name=name, version=version, digest=content, document=document.data)
             )
-        if graph.version != version:
+        if created or graph.version != version:
             graph.version, graph.updated_at = version, now()
+            audit.record(session, caller, "graph.saved", name, version=version)
     return Saved(name, version, compiled.warnings)
 
 

@@ -124,8 +124,15 @@ def _relinked(node: Node, keys: dict[str, str]) -> Node:
 
 def _unapplied(callee: Compiled, name: str) -> list[Problem]:
     hint = "They belong to a whole run: set them in this graph."
+    settings = callee.graph.settings
+    used = {
+        "budget": settings.budget is not None,
+        "timeout": settings.timeout,
+        "on_budget": settings.on_budget != "wait",
+    }
+    used["reserve"] = any(node.reserve for node in callee.graph.nodes.values())
     return [
         Problem("callee-setting", "", f"The {key} of {name} does not apply when it is called.", hint, None, "warning")
-        for key in ("budget", "timeout")
-        if getattr(callee.graph.settings, key) is not None
+        for key in used
+        if used[key]
     ]

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from temporalio.client import Client
 
+from perdure.blocks.network import Network
 from perdure.blocks.registry import Registry
 from perdure.services.outbox import Relay
 from perdure.services.plans import Plans
@@ -24,6 +25,7 @@ class Platform:
     def __init__(self, settings: Settings, database: Database, temporal: Client, registry: Registry) -> None:
         self.settings, self.database, self.temporal, self.registry = settings, database, temporal, registry
         self.vault = Vault(settings.vault_url, settings.vault_token)
+        self.network = Network(settings.allow_hosts)
         self.notices = Notices(database)
         self.plans = Plans(database, registry)
         self.relay = Relay(database, temporal, self.plans)

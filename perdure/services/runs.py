@@ -12,6 +12,7 @@ from sqlmodel import col, select
 
 from perdure.engine.state import Reason
 from perdure.errors import NotFound
+from perdure.services.access import Caller, KeyWatch
 from perdure.services.platform import Platform
 from perdure.store.database import Session
 from perdure.store.pages import Page, Paging, page
@@ -72,19 +73,20 @@ async def surroundings(platform: Platform, run: Run) -> tuple[Sequence[Step], UU
         return await _waits(session, run), None
 
 
-async def settled(platform: Platform, workspace: UUID, run_id: UUID, seconds: float) -> Run:
+async def settled(platform: Platform, caller: Caller, run_id: UUID, seconds: float) -> Run:
     """The run once it has ended or waits for a person, or as it is after `seconds`.
 
     While other steps are still at work, a new wait is given a moment, so that approvals that open together are
     seen together.
     """
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
+    deadline, key = loop.time() + seconds, KeyWatch(platform.database, caller)
     with platform.notices.watch(run_id, only_idle=True) as change:
         while True:
             async with platform.database.transaction() as session:
-                run = await _owned(session, workspace, run_id)
+                run = await _owned(session, caller.workspace, run_id)
                 waits = await _waits(session, run) if seconds else []
+            await key.check()
             asked = [step.since for step in waits if step.reason in FOR_A_PERSON and step.since]
             held = run.paused and run.status != "cancelled"
             if run.finished_at or held or (asked and (run.parked or now() - min(asked) > _SETTLE)):
@@ -131,14 +133,14 @@ async def events(
         return await _owned(session, workspace, run_id), (await session.exec(query)).all()
 
 
-async def follow(
-    platform: Platform, workspace: UUID, run_id: UUID, after: int
-) -> AsyncGenerator[Sequence[Event], None]:
+async def follow(platform: Platform, caller: Caller, run_id: UUID, after: int) -> AsyncGenerator[Sequence[Event], None]:
     """Each event after `after`, once and in order, until the run has ended or this process is stopping. An empty
-    batch comes every second or so while nothing happens."""
+    batch comes every second or so while nothing happens. Raises Unauthorized soon after the caller's key has ended."""
+    key = KeyWatch(platform.database, caller)
     with platform.notices.watch(run_id) as change:
         while not platform.notices.closing:
-            run, batch = await events(platform, workspace, run_id, after, 500)
+            await key.check()
+            run, batch = await events(platform, caller.workspace, run_id, after, 500)
             yield batch
             after = batch[-1].id if batch else after
             if after >= run.events:

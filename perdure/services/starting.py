@@ -17,8 +17,10 @@ from perdure.graph.inputs import MAX_FILE_BYTES, bind
 from perdure.graph.paths import show
 from perdure.graph.plan import ROOT
 from perdure.graph.values import Json, digest, flaw
-from perdure.services import credentials, graphs, outbox, records, runs
+from perdure.services import graphs, outbox, records, runs
 from perdure.services.access import Caller
+from perdure.services.credentials import needs
+from perdure.services.money import credits, tiers
 from perdure.services.plans import Program
 from perdure.services.platform import Platform
 from perdure.store import blobs, ledger
@@ -129,10 +131,12 @@ async def _accept(platform: Platform, run: Run, program: Program, given: dict[st
         raise Invalid(" ".join(f"{problem.message} {problem.hint}" for problem in problems), problems=problems)
     if reason := flaw(inputs):
         raise Invalid(f"The inputs' object {reason}.")
-    await credentials.check_plan(platform, run.workspace_id, program.plan)
+    run.personal = await needs.check_plan(platform, run.workspace_id, run.started_by, program.plan)
     async with platform.database.transaction() as session:
         if earlier := await _same_request(session, run):
             return earlier
+        await credits.check_some_left(session, run.workspace_id)
+        await tiers.check_room(session, run.workspace_id)
         for name, value in inputs.items():
             if declared[name].type == "file" and value is not None:
                 inputs[name] = await _stored_file(session, run.workspace_id, name, value)

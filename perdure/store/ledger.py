@@ -3,20 +3,46 @@
 Credit moves between four accounts of a workspace: granted > available > held > spent. A paid attempt first holds
 its upper bound, then settles or releases it. Each of these has a unique key, so repeating one changes nothing.
 The caller holds the run's lock; the account's is taken after it.
+
+Every paid step passes here twice, so each passage is one read and one write, in plain SQL.
 """
 
+from collections import Counter
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from sqlmodel import col, select
+from sqlmodel import col, select, update
 
-from perdure.errors import Conflict
+from perdure.errors import Conflict, Invalid
 from perdure.store.database import Session
 from perdure.store.tables import Account, Entry, Hold, Run, Step
 
 MICROS = 1_000_000
+MOST_AT_ONCE = 10**9 * MICROS
+MOST_GRANTED = 10**12 * MICROS
+
+_READ = """
+SELECT available, held, granted, overage, amount, state
+FROM accounts LEFT JOIN holds ON key = $2 WHERE accounts.workspace_id = $1 FOR NO KEY UPDATE OF accounts
+"""
+_WRITE = """
+WITH entries AS (
+    INSERT INTO ledger (workspace_id, key, run_id, step, graph, block, model, note, at,
+        kind, source, target, amount, estimated)
+    SELECT $1, kind || '/' || $2::text, $3::uuid, $4::text, $5, $6::text, $7::text, $8, clock_timestamp(), moves.*
+    FROM unnest($9::text[], $10::text[], $11::text[], $12::bigint[], $13::boolean[])
+        AS moves (kind, source, target, amount, estimated)
+), hold AS (
+    INSERT INTO holds (workspace_id, key, run_id, step, block, model, amount, state)
+    SELECT $1, $2, $3, $4, $6, $7, $14, $15 WHERE $15::text IS NOT NULL
+    ON CONFLICT (key) DO UPDATE SET state = excluded.state
+)
+UPDATE accounts SET granted = granted - $16, available = available + $17, held = held + $18, spent = spent + $19
+WHERE workspace_id = $1
+"""
 
 
 def micros(credits: float | Decimal) -> int:
@@ -31,105 +57,135 @@ class Refusal(Enum):
     """It would fit if the other open holds came to nothing."""
 
 
+@dataclass(frozen=True)
+class Charge:
+    """What one attempt is held and charged under."""
+
+    key: str
+    step: str | None = None
+    block: str | None = None
+    model: str | None = None
+    note: str | None = None
+
+
+class _Move(NamedTuple):
+    kind: str
+    source: str
+    target: str
+    amount: int
+    estimated: bool = False
+
+
 async def account(session: Session, workspace: UUID, *, lock: bool = False) -> Account:
-    query = select(Account).where(Account.workspace_id == workspace)
+    query = select(Account).where(Account.workspace_id == workspace).execution_options(populate_existing=True)
     return (await session.exec(query.with_for_update(key_share=True) if lock else query)).one()
 
 
-async def grant(session: Session, workspace: UUID, amount: int, key: str) -> None:
-    sums = await account(session, workspace, lock=True)
+async def grant(session: Session, workspace: UUID, amount: int, key: str, note: str | None = None) -> bool:
+    """False if it has been made already."""
+    sums = await _read(session, workspace, "")
     query = select(Entry.amount).where(Entry.workspace_id == workspace, Entry.key == f"grant/{key}")
-    if (earlier := (await session.exec(query)).first()) is None:
-        sums.granted += amount
-        sums.available += amount
-        fields: dict[str, Any] = {"kind": "grant", "source": "granted", "target": "available", "amount": amount}
-        session.add(Entry(workspace_id=workspace, key=f"grant/{key}", **fields))
-    elif earlier != amount:
-        raise Conflict("This Idempotency-Key was used for a grant of another amount.")
+    if (earlier := (await session.exec(query)).first()) is not None:
+        if earlier != amount:
+            raise Conflict("This Idempotency-Key was used for a grant of another amount.")
+        return False
+    if sums.granted + amount > MOST_GRANTED:
+        raise Invalid(f"A workspace can be granted at most {MOST_GRANTED // MICROS:,} credits in all.")
+    await _write(session, workspace, None, Charge(key, note=note), [_Move("grant", "granted", "available", amount)])
+    return True
 
 
-async def hold(session: Session, run: Run, step: str, key: str, amount: int) -> Refusal | None:
-    """Sets `amount` aside, unless that would pass the run's budget or the workspace's credit."""
-    if await session.get(Hold, key):
+async def hold(session: Session, run: Run, charge: Charge, amount: int, kept: int = 0) -> Refusal | None:
+    """Sets `amount` aside, unless that would pass the workspace's credit, or the run's budget less what is `kept`."""
+    sums = await _read(session, run.workspace_id, charge.key)
+    if sums.state:
         return None
-    if run.budget is not None and run.cost + amount > run.budget:
-        return Refusal.BUDGET
-    sums = await account(session, run.workspace_id, lock=True)
+    budget = None if run.budget is None else run.budget - kept - run.cost
     room = None if sums.overage is None else sums.available + sums.overage
+    if budget is not None and amount > budget:
+        return Refusal.BUDGET
     if room is not None and amount > room + sums.held:
         return Refusal.CREDITS
-    if (room is not None and amount > room) or (run.budget is not None and run.cost + run.held + amount > run.budget):
+    if (room is not None and amount > room) or (budget is not None and run.held + amount > budget):
         return Refusal.BUSY
-    session.add(held := Hold(key=key, workspace_id=run.workspace_id, run_id=run.id, step=step, amount=amount))
-    await _move(session, sums, run, held, "hold", "available", "held", amount)
+    await _write(session, run.workspace_id, run, charge, [_Move("hold", "available", "held", amount)], amount, "open")
     return None
 
 
-async def settle(session: Session, run: Run, step: str, key: str, cost: int | None) -> None:
+async def settle(session: Session, run: Run, charge: Charge, cost: int | None) -> None:
     """Charges what an attempt cost, and frees the rest of its hold.
 
     None stands for a cost that is unknown: the whole hold is charged, marked as estimated, and a later call with
     the real cost corrects it. A cost above the hold has been incurred all the same, so it is charged too.
     """
-    held = await session.get(Hold, key)
-    if held is None and cost:
-        session.add(held := Hold(key=key, workspace_id=run.workspace_id, run_id=run.id, step=step, amount=0))
-    if held is None or held.state == "closed" or (held.state == "estimated" and cost is None):
+    found = await _read(session, run.workspace_id, charge.key)
+    state, held = found.state or ("open" if cost else "closed"), found.amount or 0
+    if state == "closed" or (state == "estimated" and cost is None):
         return
-    sums = await account(session, run.workspace_id, lock=True)
-    covered = held.amount if cost is None else min(cost, held.amount)
-    if held.state == "open":
-        await _move(session, sums, run, held, "settle", "held", "spent", covered, estimated=cost is None)
-        await _move(session, sums, run, held, "release", "held", "available", held.amount - covered)
+    covered = held if cost is None else min(cost, held)
+    if state == "open":
+        moves = [
+            _Move("settle", "held", "spent", covered, estimated=cost is None),
+            _Move("release", "held", "available", held - covered),
+        ]
     else:
-        await _move(session, sums, run, held, "correction", "spent", "available", held.amount - covered)
-    await _move(session, sums, run, held, "overrun", "available", "spent", (cost or covered) - covered)
-    held.state = "estimated" if cost is None else "closed"
+        moves = [_Move("correction", "spent", "available", held - covered)]
+    moves.append(_Move("overrun", "available", "spent", min(cost or covered, MOST_AT_ONCE) - covered))
+    await _write(session, run.workspace_id, run, charge, moves, held, "estimated" if cost is None else "closed")
 
 
-async def release(session: Session, run: Run, step: str, key: str) -> None:
+async def release(session: Session, run: Run, charge: Charge) -> None:
     """Frees the hold of an attempt that cost nothing."""
-    await settle(session, run, step, key, 0)
+    await settle(session, run, charge, 0)
 
 
 async def settle_orphans(session: Session, run: Run, step: str | None = None) -> None:
     """Settles in full the holds of attempts that will never report: one step's, or the whole run's."""
     if run.held:
-        query = select(Hold).where(Hold.run_id == run.id, Hold.state == "open")
-        for held in (await session.exec(query if step is None else query.where(col(Hold.step) == step))).all():
-            await settle(session, run, held.step, held.key, None)
+        query = select(Hold.key, Hold.step, Hold.block, Hold.model).where(Hold.run_id == run.id, Hold.state == "open")
+        for orphan in (await session.exec(query if step is None else query.where(col(Hold.step) == step))).all():
+            await settle(session, run, Charge(*orphan), None)
 
 
-async def _move(
+async def refund(session: Session, run: Run, charge: Charge, amount: int) -> None:
+    """Gives back what a step was charged, or part of it. A late result then no longer corrects its estimates."""
+    await _read(session, run.workspace_id, "")
+    estimates = (col(Hold.run_id) == run.id, col(Hold.step) == charge.step, col(Hold.state) == "estimated")
+    await session.exec(update(Hold).where(*estimates).values(state="closed"))
+    await _write(session, run.workspace_id, run, charge, [_Move("refund", "spent", "available", amount)])
+
+
+async def _read(session: Session, workspace: UUID, key: str) -> Any:
+    """Locks the account, and gives its sums with the hold that has this key, if there is one."""
+    return (await (await session.connection()).exec_driver_sql(_READ, (workspace, key))).one()
+
+
+async def _write(
     session: Session,
-    sums: Account,
-    run: Run,
-    held: Hold,
-    kind: str,
-    source: str,
-    target: str,
-    amount: int,
-    *,
-    estimated: bool = False,
+    workspace: UUID,
+    run: Run | None,
+    charge: Charge,
+    moves: list[_Move],
+    held: int = 0,
+    state: str | None = None,
 ) -> None:
-    if not amount:
-        return
-    step = await session.get(Step, (run.id, held.step)) if "spent" in (source, target) else None
-    for name, change in ((source, -amount), (target, amount)):
-        setattr(sums, name, getattr(sums, name) + change)
-        if name == "held":
-            run.held += change
-        elif name == "spent":
-            run.cost += change
-            if step:
-                step.cost += change
-    transfer: dict[str, Any] = {
-        "kind": kind,
-        "source": source,
-        "target": target,
-        "amount": amount,
-        "estimated": estimated,
-    }
-    session.add(
-        Entry(workspace_id=run.workspace_id, key=f"{kind}/{held.key}", run_id=run.id, step=held.step, **transfer)
+    """Adds the entries, keeps every sum in step with them and, given a state, stores the hold."""
+    moves = [move for move in moves if move.amount]
+    change: Counter[str] = Counter()
+    for move in moves:
+        change[move.source] -= move.amount
+        change[move.target] += move.amount
+    values = (
+        *(workspace, charge.key, run and run.id, charge.step, run and run.graph, charge.block, charge.model),
+        charge.note,
+        *([move[field] for move in moves] for field in range(len(_Move._fields))),
+        *(held, state),
+        *(change[name] for name in ("granted", "available", "held", "spent")),
     )
+    await (await session.connection()).exec_driver_sql(_WRITE, values)
+    if run:
+        step = await session.get(Step, (run.id, charge.step)) if change["spent"] else None
+        run.held += change["held"]
+        run.cost += change["spent"]
+        if step:
+            step.cost += change["spent"]

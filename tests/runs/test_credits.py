@@ -111,7 +111,7 @@ def test_a_budget_holds_across_a_fan_out_and_the_run_goes_on_after_a_raise(ada, 
 
 @pytest.mark.history("credits")
 def test_a_run_waits_for_credit_and_goes_on_after_a_grant(ada, standin):
-    ada.put("/credits/overage", {"overage": 0})
+    ada.put("/credits/overage", {"overage": 1})
     run = ada.run(graph(SHOPPING, items=[1], url=standin.on("/buy", 4)))
     assert ([wait["reason"] for wait in run["waiting_for"]], standin.calls()) == (["credits"], [])
     for _ in range(2):

@@ -7,8 +7,10 @@ import asyncpg
 import pytest
 from sqlmodel import select
 
-from perdure.services import credits
+from perdure.services import audit
+from perdure.services.money import credits
 from perdure.store import journal, ledger
+from perdure.store.ledger import Charge
 from perdure.store.tables import Entry, Run
 
 
@@ -28,10 +30,10 @@ async def entries(platform, ada):
 async def test_repeating_any_write_changes_nothing_and_a_late_result_corrects_an_estimate(platform, ada):
     run = await new_run(platform, ada)
     for change in (
-        lambda j: ledger.hold(j.session, j.run, "s", f"{run}/a", 10),
+        lambda j: ledger.hold(j.session, j.run, Charge(f"{run}/a", "s"), 10),
         lambda j: ledger.settle_orphans(j.session, j.run),
-        lambda j: ledger.settle(j.session, j.run, "s", f"{run}/a", 4),
-        lambda j: ledger.release(j.session, j.run, "s", f"{run}/a"),
+        lambda j: ledger.settle(j.session, j.run, Charge(f"{run}/a", "s"), 4),
+        lambda j: ledger.release(j.session, j.run, Charge(f"{run}/a", "s")),
     ):
         for _ in range(2):
             async with platform.journal(ada.workspace, run) as entry:
@@ -48,8 +50,8 @@ async def test_repeating_any_write_changes_nothing_and_a_late_result_corrects_an
 @pytest.mark.parametrize("seed", range(3))
 async def test_racing_holds_never_pass_a_budget_or_the_balance(platform, ada, seed):
     rng = random.Random(seed)
-    await credits.set_overage(platform, ada.workspace, 0)
-    await credits.grant(platform, ada.workspace, 300 / ledger.MICROS, None)
+    await credits.set_overage(platform, audit.on_behalf(ada.workspace, "ada"), 0)
+    await credits.grant(platform, audit.on_behalf(ada.workspace, "ada"), 300 / ledger.MICROS, None)
     runs = [await new_run(platform, ada, budget) for budget in (60, 120, None)]
 
     async def spend(number, run, bound, cost, crash):
@@ -57,12 +59,12 @@ async def test_racing_holds_never_pass_a_budget_or_the_balance(platform, ada, se
         with suppress(ZeroDivisionError):
             async with platform.database.transaction() as session:
                 if await ledger.hold(
-                    session, await journal.lock(session, ada.workspace, run), "s", f"{run}/{number}", bound
+                    session, await journal.lock(session, ada.workspace, run), Charge(f"{run}/{number}", "s"), bound
                 ):
                     return
             async with platform.database.transaction() as session:
                 await ledger.settle(
-                    session, await journal.lock(session, ada.workspace, run), "s", f"{run}/{number}", cost
+                    session, await journal.lock(session, ada.workspace, run), Charge(f"{run}/{number}", "s"), cost
                 )
                 await session.flush()
                 if crash:

@@ -9,7 +9,7 @@ from sqlalchemy import text
 from sqlmodel import SQLModel
 
 from perdure.errors import Invalid
-from perdure.store import database, tables
+from perdure.store import database
 
 
 async def test_the_migrations_build_the_tables_that_the_code_declares(platform):
@@ -27,7 +27,7 @@ async def test_the_migrations_build_the_tables_that_the_code_declares(platform):
 def test_every_owned_row_has_a_workspace():
     unowned = {name for name, table in SQLModel.metadata.tables.items() if "workspace_id" not in table.columns}
 
-    assert unowned == {tables.Workspace.__tablename__, tables.User.__tablename__}
+    assert unowned == {"workspaces", "users", "tiers", "throttles"}
 
 
 @pytest.fixture

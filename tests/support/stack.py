@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +20,6 @@ from temporalio.client import Client
 from perdure.client.api import Api
 from perdure.graph.reading import read
 from perdure.local import Installation
-from perdure.services import access
-from perdure.store.database import Database
 from perdure.workflows.payloads import CONVERTER
 
 ROOT = Path(__file__).parents[2]
@@ -75,20 +74,17 @@ class Stack:
         finally:
             os.kill(pid, signal.SIGCONT)
 
-    def user(self):
-        """The owner of a new workspace."""
+    def operator(self):
+        return User(self, None, self.installation.token())
 
-        async def create():
-            database = Database(self.status.database_url)
-            try:
-                async with database.transaction() as session:
-                    workspace = await access.create_workspace(session, secrets.token_hex(8))
-                caller = access.Caller(workspace.id, "setup", "owner")
-                return workspace.id, await access.add_member(database, caller, "ada", "owner")
-            finally:
-                await database.close()
-
-        return User(self, *asyncio.run(create()))
+    def user(self, name="ada", tier=None, overage=None):
+        """The owner of a new workspace, which by default keeps its own books and has no limit."""
+        with closing(self.operator()) as operator:
+            terms = {"name": secrets.token_hex(8), "owner": name, "tier": tier, "overage": overage}
+            made = operator.post("/workspaces", terms)
+        user = User(self, self.sql("SELECT id FROM workspaces WHERE name = $1", made["name"])[0][0], made["key"])
+        user.workspace_name, user.invitation = made["name"], made["invitation"]
+        return user
 
     def sql(self, query, *args):
         async def fetch():
@@ -98,7 +94,8 @@ class Stack:
             finally:
                 await connection.close()
 
-        return asyncio.run(fetch())
+        with ThreadPoolExecutor(1) as thread:  # An async test has a loop running already.
+            return thread.submit(asyncio.run, fetch()).result()
 
     def temporal(self, action):
         async def call():

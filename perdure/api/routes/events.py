@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from perdure.api.common import App, Listing, Viewer
-from perdure.errors import Unavailable
+from perdure.errors import Unauthorized, Unavailable
 from perdure.services import runs
 from perdure.store.tables import Event
 
@@ -57,8 +57,8 @@ async def read_events(
     await runs.get(app, caller.workspace, run_id)
 
     async def stream() -> AsyncIterator[str]:
-        with suppress(Unavailable):  # The reader comes back with its last id.
-            async for batch in runs.follow(app, caller.workspace, run_id, after):
+        with suppress(Unavailable, Unauthorized):  # The reader comes back with its last id.
+            async for batch in runs.follow(app, caller, run_id, after):
                 yield "".join(f"id: {e.id}\ndata: {_view(e).model_dump_json()}\n\n" for e in batch) or ":\n\n"
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
@@ -71,8 +71,8 @@ async def follow_events(socket: WebSocket, run_id: UUID, caller: Viewer, app: Ap
     await socket.accept()
     gone = asyncio.create_task(_until_closed(socket))
     code = _TRY_AGAIN_LATER
-    with suppress(Unavailable, WebSocketDisconnect):
-        async with aclosing(runs.follow(app, caller.workspace, run_id, after)) as batches:
+    with suppress(Unavailable, Unauthorized, WebSocketDisconnect):
+        async with aclosing(runs.follow(app, caller, run_id, after)) as batches:
             async for batch in batches:
                 if gone.done():
                     return

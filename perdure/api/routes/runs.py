@@ -5,7 +5,7 @@ import fastapi
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from perdure.api.common import MAX_NUMBER, App, Approver, Body, Editor, IdempotencyKey, Listing, Pages, Viewer
+from perdure.api.common import MAX_NUMBER, App, Approver, Body, IdempotencyKey, Listing, Pages, Runner, Viewer
 from perdure.api.views import RunStatus, RunView, StepStatus, StepView, run_view, step_view
 from perdure.errors import Invalid
 from perdure.graph.model import Credits, Name
@@ -51,7 +51,7 @@ class Resolution(Body):
 
 
 @router.post("/runs")
-async def start_run(body: NewRun, caller: Editor, app: App, key: IdempotencyKey = None) -> RunView:
+async def start_run(body: NewRun, caller: Runner, app: App, key: IdempotencyKey = None) -> RunView:
     """Start a run. Once this has answered, the run will happen."""
     if body.dry_run:
         raise Invalid("This version of Perdure has no dry runs, so nothing was started.", code="unsupported")
@@ -78,7 +78,7 @@ async def read_run(
     run_id: UUID, caller: Viewer, app: App, wait: Annotated[float, Query(ge=0, le=MAX_WAIT)] = 0
 ) -> RunView:
     """Return a run: with `wait`, as soon as it has ended or waits for a person, and after that many seconds at most."""
-    return await run_view(app, await runs.settled(app, caller.workspace, run_id, wait))
+    return await run_view(app, await runs.settled(app, caller, run_id, wait))
 
 
 @router.get("/runs/{run_id}/steps")
@@ -105,24 +105,24 @@ async def resolve_step(
 
 
 @router.post("/runs/{run_id}/cancel")
-async def cancel_run(run_id: UUID, caller: Editor, app: App, body: Cancel | None = None) -> RunView:
+async def cancel_run(run_id: UUID, caller: Runner, app: App, body: Cancel | None = None) -> RunView:
     """Stop a run: open requests are dropped, approvals withdrawn and holds released. Nothing is undone."""
     return await run_view(app, await control.cancel(app, caller, run_id, force=bool(body and body.force)))
 
 
 @router.post("/runs/{run_id}/pause")
-async def pause_run(run_id: UUID, caller: Editor, app: App) -> RunView:
+async def pause_run(run_id: UUID, caller: Runner, app: App) -> RunView:
     """Let running steps finish, and start no more."""
     return await run_view(app, await control.set_paused(app, caller, run_id, True))
 
 
 @router.post("/runs/{run_id}/resume")
-async def resume_run(run_id: UUID, caller: Editor, app: App) -> RunView:
+async def resume_run(run_id: UUID, caller: Runner, app: App) -> RunView:
     return await run_view(app, await control.set_paused(app, caller, run_id, False))
 
 
 @router.post("/runs/{run_id}/retry")
-async def retry_run(run_id: UUID, caller: Editor, app: App, body: Retry | None = None) -> RunView:
+async def retry_run(run_id: UUID, caller: Runner, app: App, body: Retry | None = None) -> RunView:
     """Start a new run that reuses this one's finished steps. Asking again gives the same new run."""
     body = body or Retry()
     changes = starting.Changes(body.version, body.inputs, body.budget, body.from_, body.with_)
@@ -133,7 +133,7 @@ async def retry_run(run_id: UUID, caller: Editor, app: App, body: Retry | None =
 async def send_signal(
     run_id: UUID,
     name: Name,
-    caller: Editor,
+    caller: Runner,
     app: App,
     payload: Annotated[Any, fastapi.Body()] = None,
     key: IdempotencyKey = None,
@@ -145,6 +145,6 @@ async def send_signal(
 
 
 @router.post("/runs/{run_id}/budget")
-async def set_budget(run_id: UUID, body: Budget, caller: Editor, app: App) -> RunView:
+async def set_budget(run_id: UUID, body: Budget, caller: Runner, app: App) -> RunView:
     """Change a run's budget, or lift it with null. Steps that wait for budget try again."""
     return await run_view(app, await control.set_budget(app, caller, run_id, body.budget))

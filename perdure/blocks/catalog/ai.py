@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -23,7 +24,12 @@ from perdure.llm.exchange import Endpoint, Request, UnreadableReply, Usage
 from perdure.llm.providers import PROVIDERS, provider_of
 
 providers = {
-    name: Provider(name, provider.key_variable, needs=frozenset(["api_key" if provider.base_url else "base_url"]))
+    name: Provider(
+        name,
+        provider.key_variable,
+        needs=frozenset(["secret" if provider.base_url else "base_url"]),
+        kinds=("api_key",),
+    )
     for name, provider in PROVIDERS.items()
 }
 
@@ -54,8 +60,13 @@ class _ModelBlock(Block):
         provider = provider_of(model) if isinstance(model := inputs.get("model"), str) else None
         return providers[provider.name] if provider else None
 
+    @classmethod
+    def providers(cls) -> Sequence[Provider]:
+        return list(providers.values())
+
     async def most_cost(self, args: _Prompt, ctx: Context) -> Decimal | None:
         await calls.load_sdk(args.model)
+        ctx._meter.model = args.model
         return await _cost(args.model, args.request().most_usage(), ctx)
 
 
@@ -76,9 +87,11 @@ async def _answer(request: Request, ctx: Context) -> str:
         message = f"The reply is not in the format of {provider.name}. Check the credential's base_url."
         raise Uncertain(message, code="bad-reply") from None
     if reply.usage is None:
-        ctx._estimated = True
-    elif (cost := await _cost(request.model, reply.usage, ctx)) is not None:
-        ctx.charge(cost)
+        ctx._meter.estimated = True
+    else:
+        ctx._meter.tokens.update(asdict(reply.usage))
+        if (cost := await _cost(request.model, reply.usage, ctx)) is not None:
+            ctx.charge(cost)
     text = reply.text.encode(errors="replace").decode()
     if reply.ending == "refused":
         raise BlockError(f"The model refused. {text}".strip(), code="model-refused")

@@ -5,7 +5,7 @@ import base64
 import json
 import re
 from contextlib import aclosing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import quote, urlencode
 
 import httpx2
@@ -16,13 +16,14 @@ from perdure.blocks.block import Block, BlockInput, BlockOutput, Effect, Outputs
 from perdure.blocks.context import Context
 from perdure.blocks.failures import BlockError
 from perdure.blocks.network import SAFE_METHODS, port_of, status_failure, within_limit
-from perdure.blocks.providers import Provider
+from perdure.blocks.providers import Credential, Kind, Provider
 from perdure.graph.explain import mistake
 from perdure.graph.values import Json, flaw, shown
 
 MAX_REDIRECTS = 10
+HEADER_NAME = r"[A-Za-z0-9_!#$%&'*+.^`|~-]+"
 
-bearer = Provider("http", needs=frozenset(["api_key", "hosts"]), only_if_named=True)
+any_service = Provider("http", needs=frozenset(["secret", "hosts"]), kinds=get_args(Kind), only_if_named=True)
 
 _Scalar = str | int | float | bool
 _FOR_ANY_HOST = {"host", "accept", "accept-encoding", "user-agent", "content-type", "content-length", "idempotency-key"}
@@ -41,7 +42,7 @@ def web_url(text: str) -> str:
 
 def _header_text(headers: dict[str, _Scalar]) -> dict[str, _Scalar]:
     for name, value in headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        if not re.fullmatch(HEADER_NAME, name):
             raise mistake(f"{shown(name)} cannot be the name of a header.", "Use letters, digits and hyphens.")
         if name.lower() in ("content-length", "transfer-encoding"):
             raise mistake(f'The header "{name}" follows from the body.', "Remove it.")
@@ -50,7 +51,7 @@ def _header_text(headers: dict[str, _Scalar]) -> dict[str, _Scalar]:
     return headers
 
 
-class Request(Block, id="http.request", effect="repeatable", provider=bearer, sensitive=True):
+class Request(Block, id="http.request", effect="repeatable", provider=any_service, sensitive=True):
     """Call a web address. A status of 400 or more fails the step.
 
     GET, HEAD and OPTIONS are retried freely. Any other method is sent at most once, unless `idempotent` is set.
@@ -88,7 +89,7 @@ class Request(Block, id="http.request", effect="repeatable", provider=bearer, se
                 if response.next_request is None:
                     content = b"".join([chunk async for chunk in within_limit(response.aiter_bytes())])
                     break
-            request = _redirected(request, response.next_request, signed_in=ctx.credential is not None)
+            request = _redirected(request, response.next_request, ctx.credential)
         else:
             raise BlockError(f"The server redirected more than {MAX_REDIRECTS} times.", code="too-many-redirects")
         if response.is_error:
@@ -114,7 +115,7 @@ def _request(args: Request.Input, ctx: Context) -> httpx2.Request:
         if not covered(credential.hosts, url.raw_host.decode(), port_of(url)):
             message = f'The credential "{credential.name}" is for {", ".join(credential.hosts)}, not for {url.host}.'
             raise BlockError(message, code="credential-host")
-        headers["Authorization"] = f"Bearer {credential.api_key}"
+        headers.update(_proof(credential))
     content = None
     if isinstance(args.body, str):
         content = args.body.encode()
@@ -127,12 +128,18 @@ def _request(args: Request.Input, ctx: Context) -> httpx2.Request:
     return ctx.http.build_request(args.method, url, headers=headers, content=content)
 
 
-def _redirected(sent: httpx2.Request, following: httpx2.Request, *, signed_in: bool) -> httpx2.Request:
+def _proof(credential: Credential) -> httpx2.Headers:
+    if credential.password:
+        pair = base64.b64encode(f"{credential.username}:{credential.password}".encode()).decode()
+        return httpx2.Headers({"Authorization": f"Basic {pair}"})
+    return httpx2.Headers(credential.headers or {"Authorization": f"Bearer {credential.api_key}"})
+
+
+def _redirected(sent: httpx2.Request, following: httpx2.Request, credential: Credential | None) -> httpx2.Request:
     """A credential follows no redirect, and the graph's own headers do not leave their host."""
+    secret = _proof(credential) if credential else ()
     for name in list(following.headers):
-        if (signed_in and name == "authorization") or (
-            following.url.netloc != sent.url.netloc and name not in _FOR_ANY_HOST
-        ):
+        if name in secret or (following.url.netloc != sent.url.netloc and name not in _FOR_ANY_HOST):
             del following.headers[name]
     return following
 

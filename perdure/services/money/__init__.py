@@ -1,0 +1,1 @@
+"""Credit, prices, tiers, and reports of what was spent."""

@@ -1,0 +1,1 @@
+"""Workspaces, their members, and how those get in."""
