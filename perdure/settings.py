@@ -3,16 +3,64 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from perdure.errors import Invalid
 
-REQUIRED = ("PERDURE_TEMPORAL_ADDRESS", "PERDURE_DATABASE_URL", "PERDURE_VAULT_URL", "PERDURE_VAULT_TOKEN")
+REQUIRED = ("PERDURE_TEMPORAL_ADDRESS", "PERDURE_DATABASE_URL", "PERDURE_VAULT_URL")
+
+_VAULT_WAYS = {
+    "PERDURE_VAULT_TOKEN": (),
+    "PERDURE_VAULT_ROLE_ID": ("PERDURE_VAULT_SECRET_ID", "PERDURE_VAULT_AUTH_MOUNT"),
+    "PERDURE_VAULT_KUBERNETES_ROLE": ("PERDURE_VAULT_KUBERNETES_TOKEN_FILE", "PERDURE_VAULT_AUTH_MOUNT"),
+}
+"""For each way to sign in to Vault, the variable that chooses it, and those that go with it."""
+VAULT_SIGN_IN = tuple(dict.fromkeys(name for way, rest in _VAULT_WAYS.items() for name in (way, *rest)))
+VAULT = ("PERDURE_VAULT_URL", "PERDURE_VAULT_CA_FILE", *VAULT_SIGN_IN)
 
 _OIDC = ("PERDURE_OIDC_ISSUER", "PERDURE_OIDC_CLIENT_ID", "PERDURE_OIDC_CLIENT_SECRET")
 _STRIPE = ("PERDURE_STRIPE_KEY", "PERDURE_STRIPE_WEBHOOK_SECRET", "PERDURE_STRIPE_URL")
-FEATURES = ("PERDURE_ALLOW_HOSTS", "PERDURE_PUBLIC_URL", *_OIDC, *_STRIPE)
+FEATURES = ("PERDURE_ALLOW_HOSTS", "PERDURE_PUBLIC_URL", "PERDURE_ENCRYPT_HISTORY", *_OIDC, *_STRIPE)
 """The variables that name none of the three services."""
+
+
+@dataclass(frozen=True)
+class VaultToken:
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AppRole:
+    role_id: str = field(repr=False)
+    secret_id: str = field(repr=False)
+    mount: str = "approle"
+
+
+@dataclass(frozen=True)
+class Kubernetes:
+    role: str
+    token_file: str = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+    mount: str = "kubernetes"
+
+
+@dataclass(frozen=True)
+class VaultAccess:
+    url: str
+    sign_in: VaultToken | AppRole | Kubernetes
+    ca_file: str | None = None
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> Self:
+        given = {name: value for name in VAULT if (value := env.get(name, "").strip())}
+        url, ca_file = given.get("PERDURE_VAULT_URL", ""), given.get("PERDURE_VAULT_CA_FILE")
+        if not re.match(r"https?://[^/]", url):
+            raise Invalid("PERDURE_VAULT_URL must look like https://vault.example.com:8200.")
+        if ca_file and not url.startswith("https"):
+            raise Invalid("PERDURE_VAULT_CA_FILE is set, so PERDURE_VAULT_URL must begin with https://.")
+        if ca_file and not Path(ca_file).is_file():
+            raise Invalid(f"PERDURE_VAULT_CA_FILE names {ca_file}, which is not a file.")
+        return cls(url, _vault_sign_in(given), ca_file)
 
 
 @dataclass(frozen=True)
@@ -33,8 +81,7 @@ class Stripe:
 class Settings:
     temporal_address: str
     database_url: str = field(repr=False)
-    vault_url: str
-    vault_token: str = field(repr=False)
+    vault: VaultAccess
     temporal_namespace: str = "default"
     temporal_ui: str | None = None
     owner_key: str | None = field(default=None, repr=False)
@@ -43,6 +90,7 @@ class Settings:
     """Where browsers reach the server. If unset, links use the address that a request came to."""
     oidc: Oidc | None = None
     stripe: Stripe | None = None
+    encrypt_history: bool = False
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
@@ -51,8 +99,8 @@ class Settings:
         return cls(
             temporal_address=env["PERDURE_TEMPORAL_ADDRESS"],
             database_url=env["PERDURE_DATABASE_URL"],
-            vault_url=env["PERDURE_VAULT_URL"],
-            vault_token=env["PERDURE_VAULT_TOKEN"],
+            vault=VaultAccess.from_env(env),
+            encrypt_history=encrypts_history(env),
             temporal_namespace=env.get("PERDURE_TEMPORAL_NAMESPACE") or "default",
             temporal_ui=env.get("PERDURE_TEMPORAL_UI") or None,
             owner_key=env.get("PERDURE_OWNER_KEY") or None,
@@ -61,6 +109,39 @@ class Settings:
             oidc=Oidc(*values) if (values := _together(env, _OIDC)) else None,
             stripe=Stripe(*values) if (values := _together(env, _STRIPE)) else None,
         )
+
+
+def encrypts_history(env: Mapping[str, str]) -> bool:
+    """A misspelt value must not pass for "off"."""
+    text = env.get("PERDURE_ENCRYPT_HISTORY", "").strip().lower()
+    if text not in ("", "0", "false", "1", "true"):
+        raise Invalid("PERDURE_ENCRYPT_HISTORY must be 1 or 0.")
+    return text in ("1", "true")
+
+
+def _vault_sign_in(given: Mapping[str, str]) -> VaultToken | AppRole | Kubernetes:
+    if ("PERDURE_VAULT_ROLE_ID" in given) != ("PERDURE_VAULT_SECRET_ID" in given):
+        raise Invalid("Set both PERDURE_VAULT_ROLE_ID and PERDURE_VAULT_SECRET_ID, or neither.")
+    ways = [way for way in _VAULT_WAYS if way in given]
+    if not ways:
+        raise Invalid(
+            "Set one way to sign in to Vault: PERDURE_VAULT_TOKEN, PERDURE_VAULT_ROLE_ID with "
+            "PERDURE_VAULT_SECRET_ID, or PERDURE_VAULT_KUBERNETES_ROLE."
+        )
+    if len(ways) > 1:
+        raise Invalid(f"{' and '.join(ways)} each choose a way to sign in to Vault. Set only one.")
+    [way] = ways
+    if stray := [name for name in VAULT_SIGN_IN if name in given and name not in (way, *_VAULT_WAYS[way])]:
+        raise Invalid(f"{stray[0]} has no meaning with {way}. Unset one of them.")
+    if way == "PERDURE_VAULT_TOKEN":
+        if not re.fullmatch(r"[!-~]+", given[way]):
+            raise Invalid("PERDURE_VAULT_TOKEN holds a space or another character that no token has. Copy it again.")
+        return VaultToken(given[way])
+    mount = given.get("PERDURE_VAULT_AUTH_MOUNT", "").strip("/").removeprefix("auth/")
+    if way == "PERDURE_VAULT_ROLE_ID":
+        return AppRole(given[way], given["PERDURE_VAULT_SECRET_ID"], mount or AppRole.mount)
+    token_file = given.get("PERDURE_VAULT_KUBERNETES_TOKEN_FILE", Kubernetes.token_file)
+    return Kubernetes(given[way], token_file, mount or Kubernetes.mount)
 
 
 def _together(env: Mapping[str, str], names: tuple[str, str, str]) -> tuple[str, str, str | None] | None:

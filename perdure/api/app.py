@@ -5,12 +5,13 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from perdure.api import errors, pages
+from perdure.api import errors, pages, temporal_ui
 from perdure.api.gate import Gate
 from perdure.api.routes import (
     approvals,
     audit,
     blocks,
+    codec,
     credentials,
     credits,
     events,
@@ -27,7 +28,7 @@ from perdure.services.platform import Platform
 PREFIX = "/api/v1"
 MAX_BODY_BYTES = 110_000_000
 
-_SUBJECTS = (graphs, runs, events, approvals, credentials, credits, prices, blocks, members, keys, audit, workspaces)
+_SUBJECTS = (graphs, runs, events, approvals, credentials, credits, prices, blocks, members, keys, audit, workspaces, codec)
 
 
 class _App(FastAPI):
@@ -50,6 +51,7 @@ def create_app(platform: Platform) -> FastAPI:
     )
     app.state.platform = platform
     app.add_middleware(Gate, platform=platform)
+    app.add_middleware(temporal_ui.Cors, settings=platform.settings)
     errors.install(app)
     for subject in _SUBJECTS:
         app.include_router(subject.router, prefix=PREFIX)

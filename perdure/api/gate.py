@@ -3,7 +3,7 @@
 from fastapi.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.api import errors
+from perdure.api import errors, temporal_ui
 from perdure.errors import Forbidden, Invalid, PerdureError
 from perdure.services import access
 from perdure.services.access import Caller
@@ -45,6 +45,8 @@ def check_origin(platform: Platform, connection: HTTPConnection) -> None:
     """A browser adds our cookie to requests that other pages make, those on other ports of this host included."""
     origin = connection.headers.get("Origin")
     if origin is None and connection.scope.get("method") in ("GET", "HEAD"):
+        return
+    if temporal_ui.may_call(platform.settings, origin, connection.scope["path"]):
         return
     if origin != platform.settings.public_url and (origin or "").partition("://")[2] != connection.headers.get("Host"):
         raise Forbidden("A browser session works only from Perdure's own pages. Elsewhere, use an API key.")

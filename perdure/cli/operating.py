@@ -1,5 +1,6 @@
 """Commands for whoever operates an installation."""
 
+import os
 import signal
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -7,23 +8,32 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perdure.cli.output import AsJson, emit, emit_json, say, table
+from perdure.errors import Invalid
 
 if TYPE_CHECKING:
+    from perdure.local import Installation
     from perdure.settings import Settings
 
 app = typer.Typer()
 
 
-def _settings() -> "Settings":
-    """From the environment or, if it names no service, those of the local stack."""
-    import os
-
+def _local() -> "Installation | None":
+    """The running local stack, unless the environment names services of its own."""
     from perdure.local import Installation
-    from perdure.settings import REQUIRED, Settings
+    from perdure.settings import REQUIRED, VAULT_SIGN_IN
 
-    if not any(os.environ.get(name) for name in REQUIRED) and (local := Installation()).status().pids["supervisor"]:
-        return Settings.from_env({**local.server_env(), **os.environ})
-    return Settings.from_env(os.environ)
+    named = any(os.environ.get(name) for name in (*REQUIRED, *VAULT_SIGN_IN))
+    return local if not named and (local := Installation()).status().pids["supervisor"] else None
+
+
+def _environment(local: "Installation | None") -> dict[str, str]:
+    return {**(local.server_env() if local else {}), **os.environ}
+
+
+def _settings() -> "Settings":
+    from perdure.settings import Settings
+
+    return Settings.from_env(_environment(_local()))
 
 
 @app.command()
@@ -65,6 +75,40 @@ def doctor(as_json: AsJson = False) -> None:
     else:
         table(("check", "result", ""), [(f.check, "ok" if f.ok else "FAILED", f.detail) for f in findings])
     raise typer.Exit(0 if all(finding.ok for finding in findings) else 1)
+
+
+@app.command()
+def vault_policy() -> None:
+    """Print the Vault policy that a server needs.
+
+    Load it with: perdure vault-policy | vault policy write perdure -
+    """
+    from perdure.store.vault_policy import POLICY
+
+    emit(POLICY.rstrip())
+
+
+@app.command()
+def rotate_history_key() -> None:
+    """Add a version to the key that encrypts histories.
+
+    Old histories stay readable. A server's own token may not do this: set VAULT_TOKEN to an operator's.
+    The local stack's Vault needs none.
+    """
+    import asyncio
+
+    from perdure.settings import VAULT_SIGN_IN, VaultAccess
+    from perdure.store.history_keys import RECHECK_SECONDS, rotate
+
+    local = _local()
+    token = (local and local.vault_root_token()) or os.environ.get("VAULT_TOKEN")
+    env = {name: value for name, value in _environment(local).items() if name not in VAULT_SIGN_IN}
+    if not env.get("PERDURE_VAULT_URL"):
+        raise Invalid("Set PERDURE_VAULT_URL and VAULT_TOKEN, or start the local stack with `perdure up`.")
+    if not token:
+        raise Invalid("Set VAULT_TOKEN to an operator's token. The one that a server uses may not rotate the key.")
+    version = asyncio.run(rotate(VaultAccess.from_env(env | {"PERDURE_VAULT_TOKEN": token})))
+    say(f"The history key is now at version {version}. Running servers use it within {RECHECK_SECONDS} s.")
 
 
 @app.command()

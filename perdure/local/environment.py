@@ -4,20 +4,21 @@ A setting changes when `up` is called with a new value. It stays when `up` is ca
 """
 
 import os
+from pathlib import Path
 
-from perdure.errors import Invalid
 from perdure.local import processes
 from perdure.local.home import Home
 from perdure.local.loopback import HOST
 from perdure.local.postgres import DATABASE, USER
-from perdure.settings import FEATURES
+from perdure.settings import FEATURES, VAULT, VaultAccess, encrypts_history
 
 # For each service, the variable that replaces it, then those that only make sense with that one.
 _VARIABLES = {
     "temporal": ("PERDURE_TEMPORAL_ADDRESS", "PERDURE_TEMPORAL_UI"),
     "postgres": ("PERDURE_DATABASE_URL",),
-    "vault": ("PERDURE_VAULT_URL", "PERDURE_VAULT_TOKEN"),
+    "vault": VAULT,
 }
+_FILES = ("PERDURE_VAULT_CA_FILE", "PERDURE_VAULT_KUBERNETES_TOKEN_FILE")
 _PLAIN = (*FEATURES, "PERDURE_TEMPORAL_NAMESPACE")
 SETTINGS = (*_PLAIN, *(name for names in _VARIABLES.values() for name in names))
 
@@ -37,8 +38,12 @@ def requested_settings(home: Home) -> dict[str, str]:
         if os.environ.get(names[0]) and not _is_ours(home, service):
             settings |= {name: os.environ.get(name, "") for name in names}
     settings = {name: value for name, value in settings.items() if value}
-    if "PERDURE_VAULT_URL" in settings and "PERDURE_VAULT_TOKEN" not in settings:
-        raise Invalid("PERDURE_VAULT_URL is set, so set PERDURE_VAULT_TOKEN to a token for that Vault.")
+    # The server runs in another folder.
+    settings |= {name: str(Path(settings[name]).absolute()) for name in _FILES if name in settings}
+    # A mistake is reported now, and not as a server that fails to start.
+    encrypts_history(settings)
+    if "PERDURE_VAULT_URL" in settings:
+        VaultAccess.from_env(settings)
     return settings
 
 

@@ -16,6 +16,7 @@ from perdure.local.keeper import failures
 from perdure.local.loopback import HOST
 from perdure.local.processes import Command, Record
 from perdure.local.service import Service
+from perdure.local.vault import Vault
 
 START_SECONDS = 120
 START_ATTEMPTS = 3
@@ -56,12 +57,14 @@ class Installation:
         before = self._home.settings()
         requested = environment.requested_settings(self._home)
         if requested == before and (status := self.status()).running:
+            Vault(self._home).update_policy()
             return status
         while True:
             with self._turn():
                 started = self._launch(say)
             try:
                 if self._await_health():
+                    Vault(self._home).update_policy()
                     return self._describe(running=True)
                 if started:
                     raise self._failure("supervisor", "The supervisor", "it ended")
@@ -87,6 +90,11 @@ class Installation:
     def token(self) -> str:
         """The owner's API key."""
         return self._home.read_keys().owner_key
+
+    def vault_root_token(self) -> str | None:
+        """None if the stack uses a Vault of the user's own."""
+        vault = Vault(self._home)
+        return vault.root_token() if vault.wanted() else None
 
     def server_env(self) -> dict[str, str]:
         """The variables with which another server or worker reaches the same services."""

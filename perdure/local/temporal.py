@@ -13,6 +13,7 @@ from perdure.local.home import Home
 from perdure.local.loopback import HOST
 from perdure.local.processes import Command
 from perdure.local.service import Service
+from perdure.settings import encrypts_history
 
 RETENTION_SECONDS = 30 * 24 * 3600
 
@@ -58,11 +59,12 @@ class Temporal(Service):
             f"--db-filename={self._database.name}",
             "--sqlite-pragma=journal_mode=WAL",
             "--sqlite-pragma=synchronous=FULL",
+            *self._codec_options(),
             *(f"--dynamic-config-value={key}={json.dumps(value)}" for key, value in _DYNAMIC_CONFIG.items()),
         )
 
     def depends_on(self) -> object:
-        return super().depends_on(), self._namespace()
+        return super().depends_on(), self._namespace(), *self._codec_options()
 
     def answers(self, process: psutil.Process) -> bool:
         return self._retention(process) is not None
@@ -80,6 +82,12 @@ class Temporal(Service):
             if done.returncode:
                 raise Unavailable(f"its retention could not be set: {done.stderr.strip()}")
         return True
+
+    def _codec_options(self) -> list[str]:
+        """Only with encryption: a UI that has a codec sends no signal for someone who is not signed in to it."""
+        if not encrypts_history(self.home.settings()):
+            return []
+        return [f"--ui-codec-endpoint=http://{HOST}:{self.home.ports().get('server')}/api/v1/codec"]
 
     def _namespace(self) -> str:
         return self.home.settings().get("PERDURE_TEMPORAL_NAMESPACE", "default")

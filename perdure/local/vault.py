@@ -16,14 +16,10 @@ from perdure.local.home import Home, read_json, sync_folder, write_json
 from perdure.local.loopback import HOST
 from perdure.local.processes import Command
 from perdure.local.service import Service
+from perdure.store.vault_policy import HISTORY_KEY, POLICY
 
 _CENTURY = "876000h"
 _MOUNTS = {"secret": {"type": "kv", "options": {"version": "2"}}, "transit": {"type": "transit"}}
-_POLICY = {
-    "secret/data/perdure/*": ["create", "read", "update", "patch", "delete"],
-    "secret/metadata/perdure/*": ["create", "read", "update", "patch", "delete", "list"],
-    "transit/*": ["create", "read", "update", "list"],
-}
 
 
 class Vault(Service):
@@ -62,6 +58,17 @@ class Vault(Service):
     def command(self) -> Command:
         return self.program("vault", "server", "-config", self._config)
 
+    def update_policy(self) -> None:
+        """For a Vault that another version started, and that has been running since."""
+        if self.wanted() and (record := self.current()) and (process := record.find()):
+            path, root = "/v1/sys/policies/acl/perdure", _header(self.root_token())
+            status, reply = loopback.request(process, self.port, "GET", path, None, root)
+            if status == 200 and json.loads(reply)["data"]["policy"] != POLICY:
+                self._provide(process)
+
+    def root_token(self) -> str:
+        return str(read_json(self._keys)["root_token"])
+
     def answers(self, process: psutil.Process) -> bool:
         return self._health(process) == 200
 
@@ -90,18 +97,19 @@ class Vault(Service):
         sync_folder(self.data)
 
     def _provide(self, process: psutil.Process) -> None:
-        """Add whichever of the mounts, the policy and the server's token is missing."""
-        root = read_json(self._keys)["root_token"]
+        """Set the policy, and add whichever of the mounts, the history key and the server's token is missing."""
+        root = self.root_token()
         mounted = self._call(process, "GET", "sys/mounts", token=root)["data"]
         for path, mount in _MOUNTS.items():
             if f"{path}/" not in mounted:
                 self._call(process, "POST", f"sys/mounts/{path}", mount, root)
-        policy = {"path": {path: {"capabilities": allowed} for path, allowed in _POLICY.items()}}
-        self._call(process, "PUT", "sys/policies/acl/perdure", {"policy": json.dumps(policy)}, root)
+        self._call(process, "POST", f"transit/keys/{HISTORY_KEY}", {}, root)  # Leaves an existing key as it is.
+        self._call(process, "PUT", "sys/policies/acl/perdure", {"policy": POLICY}, root)
         token = self.home.read_keys().vault_token
         status, _ = loopback.request(process, self.port, "GET", "/v1/auth/token/lookup-self", None, _header(token))
         if status != 200:
             wanted = {"id": token, "policies": ["perdure"], "ttl": _CENTURY, "no_parent": True}
+            wanted["no_default_policy"] = True
             self._call(process, "POST", "auth/token/create", wanted, root)
 
     def _health(self, process: psutil.Process) -> int:

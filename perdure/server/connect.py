@@ -7,38 +7,45 @@ from contextlib import asynccontextmanager
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.client import Client
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.blocks.registry import installed
 from perdure.errors import Unavailable
+from perdure.services.encryption import Cipher
 from perdure.services.people import workspaces
 from perdure.services.platform import Platform
 from perdure.settings import Settings
 from perdure.store.database import Database
+from perdure.store.history_keys import HistoryKeys
+from perdure.store.vault import Vault
+from perdure.store.vault_session import VaultSession
 from perdure.workflows import messages
-from perdure.workflows.payloads import CONVERTER
 
 PATIENCE = 60
 
 
 @asynccontextmanager
 async def connected(settings: Settings) -> AsyncIterator[Platform]:
-    database = Database(settings.database_url)
+    database, session = Database(settings.database_url), VaultSession(settings.vault)
+    cipher = Cipher(HistoryKeys(session), database, encrypts=settings.encrypt_history, patient=True)
     try:
         await database.migrate(PATIENCE)
         if settings.owner_key:
             await workspaces.ensure_owner(database, settings.owner_key)
-        yield Platform(settings, database, await temporal_client(settings), installed())
+        temporal = await temporal_client(settings, cipher.converter())
+        yield Platform(settings, database, temporal, installed(), Vault(session), cipher)
     finally:
+        await session.close()
         await database.close()
 
 
-async def temporal_client(settings: Settings, patience: float = PATIENCE) -> Client:
+async def temporal_client(settings: Settings, converter: DataConverter, patience: float = PATIENCE) -> Client:
     deadline = asyncio.get_running_loop().time() + patience
     while True:
         try:
             client = await Client.connect(
-                settings.temporal_address, namespace=settings.temporal_namespace, data_converter=CONVERTER
+                settings.temporal_address, namespace=settings.temporal_namespace, data_converter=converter
             )
             await _register_attributes(client)
             return client

@@ -12,6 +12,7 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowHistory
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
@@ -20,11 +21,15 @@ from perdure.blocks.registry import installed
 from perdure.errors import PerdureError
 from perdure.graph.explain import listed
 from perdure.graph.plan import ERROR, INPUTS, Plan
+from perdure.services.encryption import Cipher
 from perdure.services.plans import Plans
 from perdure.settings import Settings
 from perdure.store.database import SCHEMA_VERSION, Database
+from perdure.store.history_keys import HistoryKeys
 from perdure.store.tables import Outbox, Run
 from perdure.store.vault import Vault
+from perdure.store.vault_policy import HISTORY_KEY
+from perdure.store.vault_session import VaultSession
 from perdure.workflows import messages
 from perdure.workflows.payloads import CONVERTER
 from perdure.workflows.run import RunGraph
@@ -37,23 +42,28 @@ class Finding:
     detail: str
 
 
-def replayer() -> Replayer:
-    return Replayer(workflows=[RunGraph], data_converter=CONVERTER, workflow_runner=SANDBOX)
+def replayer(converter: DataConverter = CONVERTER) -> Replayer:
+    return Replayer(workflows=[RunGraph], data_converter=converter, workflow_runner=SANDBOX)
 
 
 async def examine(settings: Settings) -> list[Finding]:
     logging.getLogger("temporalio").setLevel(logging.CRITICAL)
-    database = Database(settings.database_url)
+    database, session = Database(settings.database_url), VaultSession(settings.vault)
+    keys = HistoryKeys(session)
     try:
         findings = [
             await _attempt("postgres", _schema(database)),
-            await _attempt("vault", _vault(settings)),
+            await _attempt("vault", _vault(session)),
             await _attempt("temporal", _temporal(settings)),
         ]
         if findings[0].ok and findings[2].ok:
-            findings += await _live_runs(database, await _client(settings))
+            cipher = Cipher(keys, database, encrypts=False, patient=False)
+            findings += await _live_runs(database, await _client(settings), cipher)
+        if settings.encrypt_history:
+            findings.append(await _attempt("history", _history_key(keys)))
         return findings
     finally:
+        await session.close()
         await database.close()
 
 
@@ -71,9 +81,13 @@ async def _schema(database: Database) -> str:
     return f"schema {found}" + (f", which a server will migrate to {SCHEMA_VERSION}" if found != SCHEMA_VERSION else "")
 
 
-async def _vault(settings: Settings) -> str:
-    await Vault(settings.vault_url, settings.vault_token).check()
-    return "unsealed, and takes the token"
+async def _vault(session: VaultSession) -> str:
+    await Vault(session).check()
+    return f"unsealed, and takes {await session.describe()}"
+
+
+async def _history_key(keys: HistoryKeys) -> str:
+    return f"encrypted with version {await keys.check()} of the key {HISTORY_KEY}"
 
 
 async def _client(settings: Settings) -> Client:
@@ -93,7 +107,7 @@ async def _temporal(settings: Settings) -> str:
     return f"workers seen lately: {len(queue.pollers)}"
 
 
-async def _live_runs(database: Database, client: Client) -> list[Finding]:
+async def _live_runs(database: Database, client: Client, cipher: Cipher) -> list[Finding]:
     async with database.transaction() as session:
         live = (
             await session.exec(select(Run.id, Run.workspace_id, Run.plan).where(col(Run.finished_at).is_(None)))
@@ -112,7 +126,7 @@ async def _live_runs(database: Database, client: Client) -> list[Finding]:
             elif run not in unsent:
                 faults.append(Finding("replay", False, f"Run {run} has no workflow in Temporal."))
 
-    async with replayer().workflow_replay_iterator(histories()) as results:
+    async with replayer(cipher.converter()).workflow_replay_iterator(histories()) as results:
         async for result in results:
             replayed += 1
             if result.replay_failure:

@@ -32,7 +32,7 @@ async def _serve(settings: Settings, address: tuple[str, int] | None, worker: bo
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         listener = _listen(*address) if address else None
         async with asyncio.TaskGroup() as group:
-            chores = [group.create_task(platform.relay.sweep())]
+            chores = [group.create_task(platform.relay.sweep()), group.create_task(platform.vault.session.keep())]
             parts = [group.create_task(_work(platform, stop))] if worker else []
             if listener:
                 chores.append(group.create_task(platform.notices.listen()))
@@ -51,6 +51,7 @@ async def _work(platform: Platform, stop: asyncio.Event) -> None:
     try:
         async with activities.worker():
             await stop.wait()
+            platform.cipher.patient = False  # The worker cannot stop while a task of its waits for Vault.
     finally:
         await activities.close()
 

@@ -40,14 +40,25 @@ async def examine(platform: Platform, run: Run) -> tuple[Run, Stall | None]:
             return run, Stall(run.updated_at, "Temporal cannot be reached.")
         # Temporal may only have been pointed elsewhere, so this alone does not end the record.
         lost = "Temporal has no workflow for this run. If its data is lost, use `perdure cancel --force`, then retry."
-        return run, Stall(run.updated_at, "It has not been handed to Temporal yet." if unsent else lost)
+        waits = unsent and (await platform.cipher.obstacle() or "It has not been handed to Temporal yet.")
+        return run, Stall(run.updated_at, waits or lost)
     if found.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        if (unsent or _may_lack_a_key(found.raw_description)) and (obstacle := await platform.cipher.obstacle()):
+            return run, Stall(run.updated_at, obstacle)
+        for activity in found.raw_description.pending_activities:
+            await platform.cipher.reveal(activity.last_failure, run.id)
         return run, _stall(found.raw_description)
     async with platform.journal(run.workspace_id, run.id) as journal:
         if journal.run.finished_at is None:
             ending = found.status.name.lower().replace("_", " ") if found.status else "closed"
             await records.close(journal, "failed", [Note("terminated", f"Its workflow was {ending} in Temporal.")])
     return journal.run, None
+
+
+def _may_lack_a_key(found: DescribeWorkflowExecutionResponse) -> bool:
+    """Without its key a workflow task hangs, and an activity fails in the SDK, whose failures have no type."""
+    failures = (activity.last_failure for activity in found.pending_activities if activity.HasField("last_failure"))
+    return found.HasField("pending_workflow_task") or any(not f.application_failure_info.type for f in failures)
 
 
 def _stall(found: DescribeWorkflowExecutionResponse) -> Stall | None:

@@ -10,6 +10,7 @@ from temporalio.client import Client
 
 from perdure.blocks.network import Network
 from perdure.blocks.registry import Registry
+from perdure.services.encryption import Cipher
 from perdure.services.outbox import Relay
 from perdure.services.plans import Plans
 from perdure.settings import Settings
@@ -22,9 +23,11 @@ from perdure.store.vault import Vault
 
 
 class Platform:
-    def __init__(self, settings: Settings, database: Database, temporal: Client, registry: Registry) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, temporal: Client, registry: Registry, vault: Vault, cipher: Cipher
+    ) -> None:
         self.settings, self.database, self.temporal, self.registry = settings, database, temporal, registry
-        self.vault = Vault(settings.vault_url, settings.vault_token)
+        self.vault, self.cipher = vault, cipher
         self.network = Network(settings.allow_hosts)
         self.notices = Notices(database)
         self.plans = Plans(database, registry)

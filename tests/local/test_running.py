@@ -8,6 +8,7 @@ from datetime import timedelta
 from urllib.parse import urlsplit
 
 import asyncpg
+import hvac
 import psutil
 import pytest
 from hvac.exceptions import Forbidden
@@ -64,15 +65,25 @@ def test_the_servers_vault_token_lasts_and_reaches_only_its_own_paths(stack):
     client = vault(stack)
     client.secrets.kv.v2.create_or_update_secret("perdure/a/b", {"key": "value"})
     client.secrets.kv.v2.delete_metadata_and_all_versions("perdure/a/b")
-    client.secrets.transit.create_key("test")
 
-    assert client.secrets.transit.generate_data_key("test", key_type="plaintext")["data"]["plaintext"]
+    assert client.secrets.transit.generate_data_key("perdure-history", key_type="plaintext")["data"]["plaintext"]
     assert client.sys.read_seal_status()["storage_type"] == "file"
     assert timedelta(seconds=client.auth.token.lookup_self()["data"]["ttl"]) > timedelta(days=50 * 365)
     with pytest.raises(Forbidden):
         client.secrets.kv.v2.create_or_update_secret("other/a", {"key": "value"})
     with pytest.raises(Forbidden):
         client.sys.list_policies()
+
+
+def test_up_replaces_an_earlier_versions_vault_policy(stack):
+    root = hvac.Client(stack.status().vault_url, stack.vault_root_token())
+    root.sys.create_or_update_acl_policy("perdure", 'path "transit/*" { capabilities = ["create", "update"] }')
+    vault(stack).secrets.transit.create_key("before")
+
+    stack.up()
+
+    with pytest.raises(Forbidden):
+        vault(stack).secrets.transit.create_key("after")
 
 
 def test_keys_are_only_in_private_files(stack):
