@@ -30,9 +30,8 @@ from temporalio.converter import (
 
 from perdure.errors import Unavailable
 from perdure.store.database import Database
-from perdure.store.history_keys import HistoryKeys
+from perdure.store.history_keys import HistoryKeys, UnknownKey
 from perdure.store.tables import Run
-from perdure.store.vault_session import Rejected
 from perdure.workflows.payloads import CONVERTER
 
 ENCODING = b"binary/perdure-aes-gcm"
@@ -83,12 +82,9 @@ class Cipher:
                 continue
             if (owner := _field(payload, OWNER)) not in allowed:
                 allowed[owner] = await self._workspace_of(owner) == ours
-            try:
+            with suppress(UnknownKey):
                 if allowed[owner] and (opened := await self._decrypt(payload)) is not None:
                     result[index] = opened
-            except Rejected as error:
-                if not error.reason:  # It is our token that Vault refuses, not the payload's key.
-                    raise
         return result
 
     async def encrypt_for_member(self, payloads: Sequence[Payload], workspace: UUID) -> list[Payload]:
@@ -126,7 +122,8 @@ class Cipher:
             try:
                 return await work()
             except Unavailable as error:
-                if not self.patient:
+                # No wait mends an unknown key, and the task would keep its place in the worker even after its run.
+                if not self.patient or isinstance(error, UnknownKey):
                     raise
                 reason = error.message
             self._waiting.append(reason)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import hvac
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from perdure.errors import Forbidden
+from perdure.errors import Forbidden, Unavailable
 from perdure.settings import VaultAccess
 from perdure.store.vault_policy import HISTORY_KEY
 from perdure.store.vault_session import Rejected, VaultSession
@@ -28,6 +28,10 @@ _RECHECK_WAIT = 0.5
 _NEEDS = f"the key {HISTORY_KEY} in a transit engine at transit/"
 
 _T = TypeVar("_T")
+
+
+class UnknownKey(Unavailable):
+    """Vault works, but will not unwrap this key: it is forged, another Vault's, or of a version that was retired."""
 
 
 @dataclass
@@ -66,7 +70,6 @@ class HistoryKeys:
         return key
 
     async def unwrap(self, wrapped: str) -> AESGCM:
-        """Raises Rejected if Vault does not know the wrapped key as one of its own."""
         if wrapped in self._known:
             self._known.move_to_end(wrapped)
             return self._known[wrapped]
@@ -105,7 +108,7 @@ class HistoryKeys:
             if not error.reason:
                 raise
             message = f"Vault cannot unwrap a history's key. Check that it has {_NEEDS}, with its older versions."
-            raise Rejected(message, error.reason) from None
+            raise UnknownKey(message) from None
         return self._remember(wrapped, reply)
 
     def _remember(self, wrapped: str, reply: Any) -> AESGCM:

@@ -9,6 +9,7 @@ import zlib
 
 import httpx2
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf.json_format import MessageToDict, ParseDict
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
@@ -146,6 +147,17 @@ def test_the_endpoint_opens_only_what_is_whole_and_the_callers(stack, ada):
     assert codec(eve, "decode", relabelled) == relabelled
     assert ada.raw("POST", "/codec/decode", {"Authorization": ""}, json={"payloads": [ours]}).status_code == 401
     assert ada.raw("POST", "/codec/decode", json={"payloads": [{"data": "*"}]}).status_code == 422
+
+
+def test_the_stored_format_opens_with_vault_and_aes_gcm_alone(stack, ada, root):
+    run = ada.run(ECHO, {"it": "known"})
+    payload = ParseDict(stored(stack, run)[0], Payload())
+
+    unwrapped = root.secrets.transit.decrypt_data("perdure-history", payload.metadata["perdure-key"].decode())
+    cipher = AESGCM(base64.b64decode(unwrapped["data"]["plaintext"]))
+    inner = Payload.FromString(cipher.decrypt(payload.data[:12], payload.data[12:], f"run/{run['id']}".encode()))
+
+    assert (inner.metadata["encoding"], b'"known"' in inner.data) == (b"json/plain", True)
 
 
 def test_the_endpoint_inflates_compressed_payloads_up_to_a_limit(ada):
