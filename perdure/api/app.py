@@ -28,7 +28,21 @@ from perdure.services.platform import Platform
 PREFIX = "/api/v1"
 MAX_BODY_BYTES = 110_000_000
 
-_SUBJECTS = (graphs, runs, events, approvals, credentials, credits, prices, blocks, members, keys, audit, workspaces, codec)
+_SUBJECTS = (
+    graphs,
+    runs,
+    events,
+    approvals,
+    credentials,
+    credits,
+    prices,
+    blocks,
+    members,
+    keys,
+    audit,
+    workspaces,
+    codec,
+)
 
 
 class _App(FastAPI):
