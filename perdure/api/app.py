@@ -28,7 +28,7 @@ from perdure.services.platform import Platform
 PREFIX = "/api/v1"
 MAX_BODY_BYTES = 110_000_000
 
-_SUBJECTS = (
+SUBJECTS = (
     graphs,
     runs,
     events,
@@ -67,7 +67,7 @@ def create_app(platform: Platform) -> FastAPI:
     app.add_middleware(Gate, platform=platform)
     app.add_middleware(temporal_ui.Cors, settings=platform.settings)
     errors.install(app)
-    for subject in _SUBJECTS:
+    for subject in SUBJECTS:
         app.include_router(subject.router, prefix=PREFIX)
     for router in (pages.router, hooks.router):
         app.include_router(router, include_in_schema=False)

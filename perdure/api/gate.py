@@ -48,7 +48,9 @@ def check_origin(platform: Platform, connection: HTTPConnection) -> None:
         return
     if temporal_ui.may_call(platform.settings, origin, connection.scope["path"]):
         return
-    if origin != platform.settings.public_url and (origin or "").partition("://")[2] != connection.headers.get("Host"):
+    if not origin or (
+        origin != platform.settings.public_url and origin.partition("://")[2] != connection.headers.get("Host")
+    ):
         raise Forbidden("A browser session works only from Perdure's own pages. Elsewhere, use an API key.")
 
 

@@ -37,7 +37,7 @@ WITH entries AS (
         AS moves (kind, source, target, amount, estimated)
 ), hold AS (
     INSERT INTO holds (workspace_id, key, run_id, step, block, model, amount, state)
-    SELECT $1, $2, $3, $4, $6, $7, $14, $15 WHERE $15::text IS NOT NULL
+    SELECT $1, $2, $3, $4, $6, $7, $14::bigint, $15::text WHERE $15::text IS NOT NULL
     ON CONFLICT (key) DO UPDATE SET state = excluded.state
 )
 UPDATE accounts SET granted = granted - $16, available = available + $17, held = held + $18, spent = spent + $19

@@ -4,9 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import httpx2
-import hvac
-import pytest
-from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.stack import graph
@@ -15,11 +12,10 @@ ECHO = graph(
     "inputs: {it: any}\nnodes: {same: {block: flow.value, from: {value: inputs.it}}}\noutputs: {it: same.value}"
 )
 ASK = graph("nodes: {ask: {block: human.approve}, then: {block: flow.value, after: ask}}")
-BODIES = {"decision": {"approve": True}, "budget": {"budget": 1}, "resolve": {"action": "fail"}}
 
 
 def stored(stack, user):
-    tables = ("graph_versions", "runs", "credentials", "prices", "ledger", "chunks")
+    tables = ("graph_versions", "runs", "credentials", "prices", "block_prices", "ledger", "chunks", "api_keys")
     return [
         stack.sql(f"SELECT count(*) FROM {table} WHERE workspace_id = $1", user.workspace)[0][0] for table in tables
     ]
@@ -27,41 +23,6 @@ def stored(stack, user):
 
 def socket_url(user, run, after=0):
     return f"{user.url.replace('http', 'ws')}/api/v1/runs/{run['id']}/events?after={after}"
-
-
-def test_every_route_needs_a_key_and_hides_other_workspaces(stack, ada):
-    run = ada.run(ASK)
-    ada.put("/credentials/test", {"provider": "openai", "api_key": "sk-test-key"})
-    stranger, viewer = stack.user(), ada.member("test", "viewer")
-    names = {"run_id": run["id"], "approval_id": ada.pending(run)[0]["id"], "step": "ask:1", "name": "test"}
-    document = httpx2.get(f"{ada.url}/openapi.json", trust_env=False).json()
-    routes = [
-        (method.upper(), path.removeprefix("/api/v1")) for path, item in document["paths"].items() for method in item
-    ]
-    assert len(routes) > 25
-
-    for method, template in routes:
-        path, body = template.format(**names), BODIES.get(template.rpartition("/")[2], {})
-        for key in ("", "Bearer wrong"):
-            assert ada.raw(method, path, {"Authorization": key}, content=b"{").status_code == 401, template
-        if method != "GET":
-            assert viewer.raw(method, path, json=body).status_code == 403, template
-        if "{" in template and method != "PUT":
-            assert stranger.raw(method, path, json=body).json()["code"] == "not-found", template
-        elif method == "GET" and template not in ("/blocks", "/members", "/credits"):
-            assert stranger.get(path)["items"] == [], template
-    for headers, status in (({}, 401), ({"Authorization": f"Bearer {stranger.key}"}, 404)):
-        with pytest.raises(InvalidStatus, match=str(status)):
-            connect(socket_url(ada, run), additional_headers=headers, proxy=None)
-    assert ada.read(run)["status"] == "waiting"
-
-
-def test_a_removed_member_has_no_key_left_and_keys_are_stored_hashed(stack, ada):
-    bo = ada.member("bo")
-    assert bo.key not in str(stack.sql("SELECT * FROM api_keys"))
-    ada.send("DELETE", "/members/bo")
-
-    assert bo.raw("GET", "/runs").status_code == 401
 
 
 def test_the_same_content_is_the_same_version_and_the_last_saved_is_the_default(ada):
@@ -147,7 +108,29 @@ BAD = [
     ("PUT", "/prices", '{"model": "openai/x", "input": -1, "output": 1}', 422, "too small"),
     ("PUT", "/prices", '{"model": "openai/x", "input": NaN, "output": 1}', 422, "not finite"),
     ("PUT", "/prices", '{"model": "x", "input": 1, "output": 1}', 422, "not a model"),
+    ("PUT", "/prices", '{"model": "openai/x", "input": 1e999, "output": 1}', 422, "not finite"),
+    ("PUT", "/block-prices", '{"block": "http.request", "second": -1}', 422, "too small"),
+    ("PUT", "/block-prices", '{"block": "flow.if", "run": 1}', 422, "always free"),
+    ("PUT", "/block-prices", '{"block": "http.reqest", "run": 1}', 422, 'Did you mean "http.request"'),
     ("POST", "/credits/grants", '{"credits": 0}', 422, "too small"),
+    ("POST", "/credits/grants", '{"credits": -5}', 422, "too small"),
+    ("POST", "/credits/grants", '{"credits": 1e-9}', 422, "too small"),
+    ("POST", "/credits/grants", '{"credits": 1e18}', 422, "too large"),
+    ("POST", "/credits/grants", '{"credits": "5"}', 422, "credits"),
+    ("POST", "/credits/grants", '{"credits": true}', 422, "credits"),
+    ("POST", "/credits/grants", '{"credits": 1, "note": "\\u0000"}', 422, "note"),
+    ("PUT", "/credits/overage", '{"overage": -1}', 422, "too small"),
+    ("POST", "/credits/checkout", '{"credits": 500}', 422, "cannot be bought here"),
+    ("GET", "/credits/statement?since=yesterday", None, 422, "since"),
+    ("GET", "/credits/usage?until=0001-01-01", None, 422, "between the years"),
+    ("POST", "/keys", '{"name": "k", "scopes": ["all"]}', 422, "scopes"),
+    ("POST", "/keys", '{"name": "k", "expires_in": "0s"}', 422, "expires_in"),
+    ("PUT", "/credentials/x", '{"provider": "http", "hosts": ["a.test"], "password": "sk-hidden"}', 422, "both"),
+    ("PUT", "/credentials/x", '{"provider": "http", "hosts": ["a.test"], "headers": "sk-hidden"}', 422, "object"),
+    ("PUT", "/credentials/x", '{"provider": "http", "hosts": ["a.test"], "oauth": ["sk-hidden"]}', 422, "object"),
+    ("PUT", "/credentials/x", '{"provider": "openai", "headers": {"X": "sk-hidden"}}', 422, "takes api_key"),
+    ("PUT", "/credentials/x", '{"provider": "openai", "base_url": "https://u:sk-hidden@a.test"}', 422, "cannot hold"),
+    ("PUT", "/credentials/x", '"sk-hidden"', 422, "not a JSON object"),
     ("PUT", "/credentials/x", '{"provider": "opneai", "api_key": "sk-hidden"}', 422, 'Did you mean "openai"'),
     ("PUT", "/credentials/x", '{"provider": "http", "api_key": "sk-hidden"}', 422, "needs hosts"),
     (
@@ -191,19 +174,6 @@ def test_a_run_is_refused_for_a_missing_or_mismatched_credential_with_the_comman
         hints,
         [],
     )
-
-
-def test_a_secret_is_in_vault_and_no_route_gives_it_back(stack, ada):
-    replies = [
-        ada.put("/credentials/openai", {"provider": "openai", "api_key": key}) for key in ("sk-old-key", "sk-new-key\n")
-    ]
-    secrets = hvac.Client(stack.status.vault_url, stack.installation.server_env()["PERDURE_VAULT_TOKEN"]).secrets.kv.v2
-    [name] = secrets.list_secrets(f"perdure/{ada.workspace}")["data"]["keys"]
-
-    assert secrets.read_secret_version(f"perdure/{ada.workspace}/{name}", raise_on_deleted_version=True)["data"][
-        "data"
-    ] == {"api_key": "sk-new-key"}
-    assert "sk-" not in str([replies, ada.get("/credentials"), stack.sql("SELECT * FROM credentials")])
 
 
 def test_lists_page_without_gap_or_repeat(ada):

@@ -41,7 +41,7 @@ async def test_openai_gets_only_what_is_set_and_is_charged_its_published_price(a
     [call] = standin.calls()
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Go"}]
     assert call.json == {"model": "gpt-5-mini", "messages": messages, "max_completion_tokens": 4096}
-    assert (result, call.headers["authorization"], run.attempt.charged) == (
+    assert (result, call.headers["authorization"], run.attempt.meter.charged) == (
         {"text": "Hi"},
         "Bearer model-key",
         Decimal("0.225"),

@@ -86,7 +86,7 @@ def test_a_provider_supplies_the_cost_unless_the_block_has_its_own():
         pass
 
     assert (str(Usual.cost), Free.cost, Usual.category, Usual.effect) == ("0.1", 0, "crm", "once")
-    assert (crm.oauth.scopes, crm.needs) == (("read",), {"api_key"})
+    assert (crm.oauth.scopes, crm.needs) == (("read",), {"secret"})
     with pytest.raises(ValueError, match="A cost must be"):
         builder.with_base_cost(credits=-1)
 

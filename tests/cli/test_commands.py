@@ -1,17 +1,15 @@
 import json
 import os
-import pty
 import re
-import select
 import subprocess
 import sys
-import time
 
 import pytest
 
 from perdure.client.api import Api
 from tests.support.stack import ROOT, eventually, graph, perdure
 from tests.support.standin import Reply
+from tests.support.terminal import at_terminal
 
 EXPENSES = ROOT / "examples/expenses.yaml"
 ASK = graph("""
@@ -154,23 +152,11 @@ def test_with_wait_it_follows_the_run_through_a_restart_to_its_end(stack, ada, f
 
 
 def test_at_a_terminal_it_asks_and_takes_an_edit(ada, file):
-    keyboard, terminal = pty.openpty()
-    command = [sys.executable, "-m", "perdure", "run", file(ASK), "--json"]
-    with subprocess.Popen(command, env=ada.env, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE) as process:
-        screen, deadline = b"", time.monotonic() + 100
-        try:
-            for prompt, answer in ((b"ater? ", b"e\n"), (b"VALUE): ", b"amount=40\n"), (b"ater? ", b"a\n")):
-                while not screen.endswith(prompt):
-                    assert time.monotonic() < deadline, screen
-                    screen += os.read(keyboard, 4096) if select.select([keyboard], [], [], 1)[0] else b""
-                os.write(keyboard, answer)
-                screen += b"\n"
-            output = process.communicate(timeout=100)[0]
-        finally:
-            process.kill()
+    dialogue = [("ater? ", "e"), ("VALUE): ", "amount=40"), ("ater? ", "a")]
+    screen, output = at_terminal(["run", file(ASK), "--json"], ada.env, dialogue)
 
     assert json.loads(output)["outputs"]["approved"] == {"to": "007", "amount": 40}
-    assert (b'"amount": 50' in screen, b"\x1b[2J" in screen) == (True, False)
+    assert ('"amount": 50' in screen, "\x1b[2J" in screen) == (True, False)
 
 
 def test_a_run_is_steered_from_failure_to_success_by_commands(ada, file, standin):
@@ -235,5 +221,5 @@ def test_status_and_token_open_the_api(stack):
     assert all(status[name] for name in ("url", "temporal_address", "temporal_ui", "database_url"))
     assert all(status["pids"][name] for name in ("server", "temporal", "postgres", "vault"))
     assert Api(status["url"], perdure("token", env=stack.env).stdout.strip()).get("/members")["items"] == [
-        {"name": "owner", "role": "owner"}
+        {"name": "owner", "role": "owner", "signs_in": True}
     ]

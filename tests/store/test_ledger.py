@@ -5,8 +5,10 @@ from contextlib import suppress
 
 import asyncpg
 import pytest
+from sqlalchemy import func
 from sqlmodel import select
 
+from perdure.errors import Unavailable
 from perdure.services import audit
 from perdure.services.money import credits
 from perdure.store import journal, ledger
@@ -47,31 +49,28 @@ async def test_repeating_any_write_changes_nothing_and_a_late_result_corrects_an
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_racing_holds_never_pass_a_budget_or_the_balance(platform, ada, seed):
+@pytest.mark.parametrize("seed", range(5))
+async def test_racing_holds_and_kills_never_pass_a_budget_or_the_balance(platform, ada, seed):
     rng = random.Random(seed)
     await credits.set_overage(platform, audit.on_behalf(ada.workspace, "ada"), 0)
     await credits.grant(platform, audit.on_behalf(ada.workspace, "ada"), 300 / ledger.MICROS, None)
     runs = [await new_run(platform, ada, budget) for budget in (60, 120, None)]
 
-    async def spend(number, run, bound, cost, crash):
+    async def spend(number, run, bound, cost, killed_in):
         # Straight at the row's lock, as workers in different processes would be.
-        with suppress(ZeroDivisionError):
-            async with platform.database.transaction() as session:
-                if await ledger.hold(
-                    session, await journal.lock(session, ada.workspace, run), Charge(f"{run}/{number}", "s"), bound
-                ):
-                    return
-            async with platform.database.transaction() as session:
-                await ledger.settle(
-                    session, await journal.lock(session, ada.workspace, run), Charge(f"{run}/{number}", "s"), cost
-                )
-                await session.flush()
-                if crash:
-                    raise ZeroDivisionError
+        with suppress(Unavailable):
+            for action, amount in ((ledger.hold, bound), (ledger.settle, cost)):
+                async with platform.database.transaction() as session:
+                    locked = await journal.lock(session, ada.workspace, run)
+                    if await action(session, locked, Charge(f"{run}/{number}", "s"), amount):
+                        return
+                    if action is killed_in:
+                        await session.flush()
+                        await session.exec(select(func.pg_terminate_backend(func.pg_backend_pid())))
 
+    kills = [ledger.hold, ledger.settle, ledger.settle, *[None] * 7]
     plans = [
-        (rng.choice(runs), bound := rng.randint(1, 30), rng.randint(0, bound), rng.random() < 0.2) for _ in range(60)
+        (rng.choice(runs), bound := rng.randint(1, 30), rng.randint(0, bound), rng.choice(kills)) for _ in range(60)
     ]
     await asyncio.gather(*(spend(number, *plan) for number, plan in enumerate(plans)))
     for run in runs:

@@ -5,8 +5,10 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -19,7 +21,8 @@ from temporalio.client import Client
 
 from perdure.client.api import Api
 from perdure.graph.reading import read
-from perdure.local import Installation
+from perdure.local import Installation, processes
+from perdure.local.home import Home
 from perdure.workflows.payloads import CONVERTER
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +36,11 @@ def eventually(check, seconds=60):
         assert time.monotonic() < deadline, "It never came true."
         time.sleep(0.03)
     return value
+
+
+def unique(name):
+    """Users' names are shared by all workspaces, and so by all tests."""
+    return f"{name}-{secrets.token_hex(4)}"
 
 
 def graph(text, **parts):
@@ -67,12 +75,44 @@ class Stack:
 
     @contextmanager
     def frozen(self, name):
-        pid = self.installation.status().pids[name]
+        pid = processes.read_record(Home(self.installation.home), name).find().pid
         os.kill(pid, signal.SIGSTOP)
         try:
             yield
         finally:
             os.kill(pid, signal.SIGCONT)
+
+    @contextmanager
+    def process(self, *args, **settings):
+        """A further `perdure` process on these services, with settings of its own."""
+        env = self.env | self.installation.server_env() | {f"PERDURE_{k.upper()}": v for k, v in settings.items()}
+        with tempfile.NamedTemporaryFile() as log:
+            child = subprocess.Popen([sys.executable, "-m", "perdure", *args], env=env, stdout=log, stderr=log)
+            try:
+                eventually(lambda: child.poll() is not None or "Ready" in Path(log.name).read_text())
+                assert child.poll() is None, Path(log.name).read_text()
+                yield child
+            finally:
+                child.terminate()
+                child.wait(60)
+
+    @contextmanager
+    def second_api(self, **settings):
+        """Gives its URL."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        with self.process("server", "--no-worker", f"--port={port}", **settings):
+            yield f"http://127.0.0.1:{port}"
+
+    def traces(self, user):
+        """All that is kept of a user's ended runs, as text: the tables, Temporal's histories and the logs."""
+        tables = self.sql("SELECT table_name FROM information_schema.columns WHERE column_name = 'workspace_id'")
+        rows = [self.sql(f"SELECT * FROM {table} WHERE workspace_id = $1", user.workspace) for [table] in tables]
+        events = [e.SerializeToString() for run in user.items("/runs") for h in self.histories(run) for e in h.events]
+        logs = [path.read_bytes() for path in self.installation.home.rglob("*.log")]
+        assert events
+        assert logs
+        return str([rows, events, logs])
 
     def operator(self):
         return User(self, None, self.installation.token())
@@ -132,6 +172,15 @@ class User(Api):
     def member(self, name, role="approver"):
         return User(self.stack, self.workspace, self.post("/members", {"name": name, "role": role})["key"])
 
+    def with_key(self, **terms):
+        made = self.post("/keys", {"name": "test", **terms})
+        user = User(self.stack, self.workspace, made["key"])
+        user.key_id = made["id"]
+        return user
+
+    def audit(self, action=None):
+        return [(e["actor"], e["action"], e["subject"]) for e in self.items("/audit", action=action)][::-1]
+
     def put(self, path, body):
         return self.send("PUT", path, body)
 
@@ -150,13 +199,18 @@ class User(Api):
 
     def wait(self, run):
         """The run once it has ended or waits for a person."""
-        return self.get(f"/runs/{run['id']}", wait=100)
+        for _ in range(40):
+            began, found = time.monotonic(), self.get(f"/runs/{run['id']}", wait=5)
+            assert "Perdure raised" not in str(found["waiting_for"])
+            if time.monotonic() - began < 5:
+                break
+        return found
 
     def run(self, document, inputs=None, **options):
         return self.wait(self.start(document, inputs, **options))
 
     def ended(self, run):
-        return eventually(lambda: (found := self.get(f"/runs/{run['id']}", wait=5))["finished_at"] and found, 200)
+        return eventually(lambda: (found := self.wait(run))["finished_at"] and found, 200)
 
     def waiting(self, run, reason):
         return eventually(lambda: next((w for w in self.read(run)["waiting_for"] if w["reason"] == reason), None))

@@ -19,7 +19,8 @@ from perdure.local.home import Home
 from perdure.settings import VaultAccess
 from perdure.store import history_keys
 from perdure.store.vault_session import VaultSession
-from tests.support.stack import eventually, graph, perdure
+from tests.support.browser import PASSWORD, chromium
+from tests.support.stack import eventually, graph, perdure, unique
 from tests.support.standin import Held, Reply
 
 ECHO = graph("inputs: {it: string}\nnodes: {a: {block: flow.value, from: {value: inputs.it}}}\noutputs: {it: a.value}")
@@ -291,3 +292,22 @@ def test_a_waiting_run_goes_on_when_encryption_is_switched_off(stack, ada):
     assert metadata(stored(stack, run)[0], "encoding") == "binary/perdure-aes-gcm"
     assert word.encode() in raw(stack, run)
     assert {metadata(p, "encoding") for p in codec(ada, "decode", stored(stack, run))} == {"json/plain"}
+
+
+def test_in_chromium_temporals_ui_shows_a_runs_values_to_a_member_alone(stack, ada):
+    run, seen = ada.run(ECHO, {"it": (secret := marker())}), []
+    with chromium() as browser:
+        for signed_in in (False, True):
+            page = browser.new_page()
+            if signed_in:
+                page.goto(ada.post("/invitations", {"name": unique("bo"), "role": "viewer"})["url"])
+                page.get_by_label("New password").fill(PASSWORD)
+                page.get_by_role("button", name="Join").click()
+            page.add_init_script("localStorage.setItem('includeCredentials', 'true')")
+            with page.expect_response(lambda reply: "/codec/decode" in reply.url) as decoded:
+                page.goto(run["temporal_url"])
+            if signed_in:
+                page.get_by_text(secret).first.wait_for()
+            seen.append((decoded.value.status, secret in page.content()))
+
+    assert seen == [(401, False), (200, True)]

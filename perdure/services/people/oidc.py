@@ -104,7 +104,11 @@ async def _claims(settings: Oidc, redirect_uri: str, flow: Flow, code: str) -> d
             claims = CodeIDToken(
                 token.claims,
                 token.header,
-                {"iss": {"values": [provider["issuer"]]}, "aud": {"values": [settings.client_id]}},
+                {
+                    "iss": {"values": [provider["issuer"]]},
+                    "aud": {"values": [settings.client_id]},
+                    "sub": {"essential": True},
+                },
                 {"nonce": flow.nonce, "client_id": settings.client_id, "access_token": tokens["access_token"]},
             )
             claims.validate(leeway=60)

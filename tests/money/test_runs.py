@@ -1,4 +1,6 @@
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -124,3 +126,99 @@ def test_a_graph_can_set_its_own_budget(ada, standin):
     run = ada.run(graph(SHOPPING, items=[1], url=standin.on("/buy", 4)) | {"settings": {"budget": 9.5}})
 
     assert (run["budget"], run["waiting_for"][0]["reason"]) == (9.5, "budget")
+
+
+def test_s20_fifty_runs_share_a_balance_through_a_kill(stack, ada, standin):
+    ada.post("/credits/grants", {"credits": 100})
+    ada.put("/credits/overage", {"overage": 0})
+    standin.on("/buy", *[4] * 3, Held(4), 4)
+    document = graph(
+        "nodes: {buy: {block: acme.buy, with: {url: $url}, retry: {delay: 10ms}}}", url=f"{standin.url}/buy"
+    )
+    ada.post("/graphs", document)
+    with ThreadPoolExecutor(10) as pool:
+        runs = list(pool.map(lambda _: ada.post("/runs", {"graph": "test"}), range(50)))
+    eventually(lambda: len(standin.calls()) > 5)
+    stack.kill("server")
+
+    def at_rest():
+        return all(run["finished_at"] or "'credits'" in str(run["waiting_for"]) for run in ada.items("/runs"))
+
+    eventually(lambda: at_rest() and ada.get("/credits")["held"] == 0, 120)
+    entries, out = list(ada.items("/credits/ledger")), 0
+    for entry in entries[1:]:
+        out += entry["amount"] * ((entry["source"] == "available") - (entry["target"] == "available"))
+        assert out <= 100
+    charges = [(entry["estimated"], entry["amount"]) for entry in entries if entry["kind"] == "settle"]
+    done = len(list(ada.items("/runs", status="completed")))
+    assert (set(charges), charges.count((False, 4))) == ({(False, 4), (True, 10)}, done)
+    assert done < len(standin.calls()) <= len(charges)
+    assert 0 <= ada.get("/credits")["balance"] == 100 - out < 10
+    for run in runs:
+        ada.raw("POST", f"/runs/{run['id']}/cancel")
+
+
+DIGEST = """
+    settings: {budget: 50, on_budget: $policy}
+    nodes:
+      all: {block: flow.each, with: {items: $items, graph: outer, concurrency: 20, on_item_error: skip}}
+      digest: {block: acme.search, reserve: 5, with: {url: $digest, query: all}, after: all}
+    outputs: {left_out: all.failures, digest: digest.count}
+    graphs:
+      outer: {nodes: {agent: {block: flow.call, with: {graph: inner}}}}
+      inner: {nodes: {read: {block: acme.search, with: {url: $item, query: one}}}}
+"""
+
+
+def start_digest(ada, standin, policy):
+    """Fifty items at 2 credits each, a cap of 50, and 5 kept for the digest."""
+    ada.put("/credentials/websearch", {"provider": "websearch", "api_key": "search-key"})
+    urls = {name: standin.on(f"/{name}", ["hit"]) for name in ("item", "digest")}
+    return ada.start(graph(DIGEST, policy=policy, items=list(range(50)), **urls))
+
+
+def test_s21_at_its_cap_a_run_can_end_with_a_partial_digest(ada, standin):
+    run = ada.ended(start_digest(ada, standin, "fail"))
+
+    assert (run["status"], run["cost"], run["outputs"]["digest"], len(standin.calls("/item"))) == (
+        "completed",
+        46,
+        1,
+        22,
+    )
+    assert [failure["error"]["code"] for failure in run["outputs"]["left_out"]] == ["over-budget"] * 28
+
+
+def test_s21_or_wait_and_go_on_after_a_raise_without_paying_twice(ada, standin):
+    run = start_digest(ada, standin, "wait")
+    eventually(lambda: len(ada.read(run)["waiting_for"]) == 20)
+
+    assert (ada.read(run)["cost"], standin.calls("/digest")) == (44, [])
+    ada.act(run, "budget", {"budget": 105})
+    assert (ada.ended(run)["cost"], len(standin.calls("/item"))) == (102, 50)
+
+
+def test_a_run_with_no_credit_is_refused_and_the_local_workspace_never_is(stack):
+    broke, document = stack.user(overage=0), graph("nodes: {a: {block: flow.value}}")
+    broke.post("/graphs", document)
+    refused = broke.raw("POST", "/runs", json={"graph": "test"})
+
+    assert (refused.status_code, "perdure credits grant" in refused.text, list(broke.items("/runs"))) == (402, True, [])
+    assert stack.operator().get("/credits")["overage"] is None
+
+
+def test_a_block_can_be_priced_by_run_second_and_byte(ada, standin):
+    url = standin.on("/slow", lambda _: time.sleep(0.2))
+    document = graph("nodes: {get: {block: http.request, with: {url: $url}, timeout: 30s}}", url=url)
+
+    def price(**rates):
+        ada.put("/block-prices", {"block": "http.request", **rates})
+        run = ada.run(document)
+        return next(ada.items("/credits/ledger", run=run["id"]))["amount"], run["cost"]
+
+    size = len(f'{{"url":"{url}"}}')
+    assert (price(run=3), price(run=1, byte=0.5)) == ((3, 3), (1 + size / 2,) * 2)
+    held, cost = price(second=10)
+    assert (held, 2 <= cost < held) == (300, True)
+    ada.send("DELETE", "/block-prices/http.request")
+    assert ada.run(document)["cost"] == 0
