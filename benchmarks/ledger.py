@@ -1,9 +1,9 @@
 """A hold and its settlement, each committed in a transaction of its own, as a paid step makes them."""
 
-import asyncio
 import time
 from uuid import uuid4
 
+import uvloop
 from sqlalchemy import text
 
 from benchmarks.rig import report, rig
@@ -27,37 +27,45 @@ FROM closed, (VALUES ('hold', 'available', 'held'), ('release', 'held', 'availab
 
 def measure() -> None:
     with rig() as bench:
-        asyncio.run(_measure(Database(bench.up().database_url or "")))
+        uvloop.run(_measure(bench.up().database_url or ""))
 
 
-async def _measure(database: Database) -> None:
+async def _measure(url: str) -> None:
+    """Two databases take turns, so that the machine's changes of pace fall on both alike."""
+    new, full = Database(url), Database(url.rpartition("/")[0] + "/full")
+    await (admin := await new.connect()).execute('CREATE DATABASE "full"')
+    runs = {database: await _prepared(database, entries) for database, entries in ((new, 0), (full, _ENTRIES))}
+    await admin.execute("CHECKPOINT")
+    await admin.close()
+    samples = [[await _sample(database, run) for database, run in runs.items()] for _ in range(_WARM_UP + _SAMPLES)]
+    for side, (database, state) in enumerate(((new, "a new ledger"), (full, f"{_ENTRIES:,} entries"))):
+        report(f"hold and settle, with {state}", [pair[side][0] for pair in samples[_WARM_UP:]])
+        report("  with both transactions, run locks and commits", [pair[side][1] for pair in samples[_WARM_UP:]])
+        async with database.transaction() as session:
+            account = await ledger.account(session, runs[database].workspace_id)
+        assert (account.held, account.spent) == (0, 4 * len(samples))
+        await database.close()
+
+
+async def _prepared(database: Database, entries: int) -> Run:
+    await database.migrate()
+    await workspaces.ensure_owner(database, str(uuid4()))
     async with database.transaction() as session:
         workspace = (await workspaces.named(session, "default")).id
         session.add(run := Run(workspace_id=workspace, graph="g", version=1, plan="", inputs=[], started_by=""))
         run.finished_at, run.budget = now(), 10**12
-    await _sample(database, run, "a new ledger")
     async with database.engine.begin() as connection:
-        await connection.execute(text(_FILL), {"workspace": workspace, "count": _ENTRIES})
-        await connection.execute(text("ANALYZE"))
-        await connection.execute(text("CHECKPOINT"))
-    await _sample(database, run, f"{_ENTRIES:,} entries")
-    async with database.transaction() as session:
-        account = await ledger.account(session, workspace)
-    assert (account.held, account.spent) == (0, 2 * 4 * (_SAMPLES + _WARM_UP))
-    await database.close()
+        await connection.execute(text(_FILL), {"workspace": workspace, "count": entries})
+    return run
 
 
-async def _sample(database: Database, run: Run, state: str) -> None:
-    own, whole = [], []
-    for _ in range(_WARM_UP + _SAMPLES):
-        charge, began, within = ledger.Charge(str(uuid4()), "step:1"), time.perf_counter(), 0.0
-        for action, amount in ((ledger.hold, 10), (ledger.settle, 4)):
-            async with database.transaction() as session:
-                locked = await journal.lock(session, run.workspace_id, run.id)
-                within -= time.perf_counter()
-                assert await action(session, locked, charge, amount) is None
-                within += time.perf_counter()
-        own.append(within)
-        whole.append(time.perf_counter() - began)
-    report(f"hold and settle, with {state}", own[_WARM_UP:])
-    report("  with both transactions, run locks and commits", whole[_WARM_UP:])
+async def _sample(database: Database, run: Run) -> tuple[float, float]:
+    """The seconds in the ledger's two functions, and in all."""
+    charge, began, within = ledger.Charge(str(uuid4()), "step:1"), time.perf_counter(), 0.0
+    for action, amount in ((ledger.hold, 10), (ledger.settle, 4)):
+        async with database.transaction() as session:
+            locked = await journal.lock(session, run.workspace_id, run.id)
+            within -= time.perf_counter()
+            assert await action(session, locked, charge, amount) is None
+            within += time.perf_counter()
+    return within, time.perf_counter() - began

@@ -4,7 +4,7 @@ the order in which they commit, and whatever it reads of the run (a cancel, its 
 from collections.abc import Sequence
 from uuid import UUID
 
-from sqlalchemy import insert
+from sqlalchemy import bindparam, insert
 from sqlmodel import col, select
 
 from perdure.errors import NotFound
@@ -17,12 +17,16 @@ CHANNEL = "perdure_runs"
 """A trigger sends a run's id here whenever its row changes, followed by " idle" if it is parked, paused or ended."""
 
 _ADD_EVENTS = insert(Event)
+_LOCK = (
+    select(Run)
+    .where(Run.id == bindparam("run"), Run.workspace_id == bindparam("workspace"))
+    .with_for_update(key_share=True)
+)
 
 
 async def lock(session: Session, workspace: UUID, run_id: UUID) -> Run:
     """Another workspace's run is reported exactly like a missing one."""
-    query = select(Run).where(Run.id == run_id, Run.workspace_id == workspace).with_for_update(key_share=True)
-    if (run := (await session.exec(query)).first()) is None:
+    if (run := (await session.exec(_LOCK, params={"run": run_id, "workspace": workspace})).first()) is None:
         raise NotFound("run", run_id)
     return run
 

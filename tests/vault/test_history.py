@@ -303,9 +303,14 @@ def test_in_chromium_temporals_ui_shows_a_runs_values_to_a_member_alone(stack, a
                 page.goto(ada.post("/invitations", {"name": unique("bo"), "role": "viewer"})["url"])
                 page.get_by_label("New password").fill(PASSWORD)
                 page.get_by_role("button", name="Join").click()
-            page.add_init_script("localStorage.setItem('includeCredentials', 'true')")
+            page.goto(run["temporal_url"])
+            page.get_by_test_id("data-encoder-status-error").click()
+            page.get_by_text("Use my browser setting").click()
+            page.get_by_role("dialog").get_by_role("textbox").fill(f"{ada.url}/api/v1/codec")
+            page.get_by_text("Include cross-origin credentials").click()
+            page.get_by_role("button", name="Apply").click()
             with page.expect_response(lambda reply: "/codec/decode" in reply.url) as decoded:
-                page.goto(run["temporal_url"])
+                page.reload()
             if signed_in:
                 page.get_by_text(secret).first.wait_for()
             seen.append((decoded.value.status, secret in page.content()))
