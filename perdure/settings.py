@@ -21,7 +21,7 @@ VAULT = ("PERDURE_VAULT_URL", "PERDURE_VAULT_CA_FILE", *VAULT_SIGN_IN)
 
 _OIDC = ("PERDURE_OIDC_ISSUER", "PERDURE_OIDC_CLIENT_ID", "PERDURE_OIDC_CLIENT_SECRET")
 _STRIPE = ("PERDURE_STRIPE_KEY", "PERDURE_STRIPE_WEBHOOK_SECRET", "PERDURE_STRIPE_URL")
-FEATURES = ("PERDURE_ALLOW_HOSTS", "PERDURE_PUBLIC_URL", "PERDURE_ENCRYPT_HISTORY", *_OIDC, *_STRIPE)
+FEATURES = ("PERDURE_ALLOW_HOSTS", "PERDURE_PUBLIC_URL", "PERDURE_ENCRYPT_HISTORY", "PERDURE_SANDBOX", *_OIDC, *_STRIPE)
 """The variables that name none of the three services."""
 
 
@@ -91,6 +91,7 @@ class Settings:
     oidc: Oidc | None = None
     stripe: Stripe | None = None
     encrypt_history: bool = False
+    sandbox: bool = False
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
@@ -101,6 +102,7 @@ class Settings:
             database_url=env["PERDURE_DATABASE_URL"],
             vault=VaultAccess.from_env(env),
             encrypt_history=encrypts_history(env),
+            sandbox=_switch(env, "PERDURE_SANDBOX"),
             temporal_namespace=env.get("PERDURE_TEMPORAL_NAMESPACE") or "default",
             temporal_ui=env.get("PERDURE_TEMPORAL_UI") or None,
             owner_key=env.get("PERDURE_OWNER_KEY") or None,
@@ -112,10 +114,14 @@ class Settings:
 
 
 def encrypts_history(env: Mapping[str, str]) -> bool:
+    return _switch(env, "PERDURE_ENCRYPT_HISTORY")
+
+
+def _switch(env: Mapping[str, str], name: str) -> bool:
     """A misspelt value must not pass for "off"."""
-    text = env.get("PERDURE_ENCRYPT_HISTORY", "").strip().lower()
+    text = env.get(name, "").strip().lower()
     if text not in ("", "0", "false", "1", "true"):
-        raise Invalid("PERDURE_ENCRYPT_HISTORY must be 1 or 0.")
+        raise Invalid(f"{name} must be 1 or 0.")
     return text in ("1", "true")
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -18,16 +18,14 @@ from perdure.activities import proposals
 from perdure.activities.burst import Burst
 from perdure.activities.frame import Frame, RunView
 from perdure.activities.step import Again, StepRun, Verdict
+from perdure.activities.world import world_of
 from perdure.blocks.confined import Confined
-from perdure.blocks.context import World, WorldError
+from perdure.blocks.context import WorldError
 from perdure.engine.jobs import Failed
 from perdure.errors import Unavailable
-from perdure.llm.prices import Price
 from perdure.services import runs
 from perdure.services.health import OUTAGE
-from perdure.services.money import prices
 from perdure.services.platform import Platform
-from perdure.store import blobs
 from perdure.workflows import messages
 from perdure.workflows.calls import STEP_FAILED
 from perdure.workflows.messages import BurstCall, BurstReply, Proposal, RunRef, StepCall, StepReply
@@ -128,17 +126,7 @@ class Activities:
 
     async def _view(self, run: RunRef) -> RunView:
         platform = self._platform
-
-        async def read_file(ref: str) -> bytes | None:
-            async with platform.database.transaction() as session:
-                return await blobs.get(session, run.workspace, ref)
-
-        async def own_price(model: str) -> Price | None:
-            return await prices.of_model(platform.database, run.workspace, model)
-
-        world = World(
-            platform.network, self._confined, lambda ref: _lent(read_file(ref)), lambda m: _lent(own_price(m))
-        )
+        world = world_of(platform, self._confined, run)
         program = await platform.plans.load(run.workspace, run.plan)
         row = await runs.get(platform, run.workspace, run.id) if run.is_retry else None
         lineage, redo = ([UUID(earlier) for earlier in row.lineage], row.redo) if row else ([], {})
@@ -149,13 +137,6 @@ async def _beating(task: asyncio.Task[_T]) -> _T:
     while not (await asyncio.wait([task], timeout=0.5))[0]:
         activity.heartbeat()
     return task.result()
-
-
-async def _lent(service: Awaitable[_T]) -> _T:
-    try:
-        return await service
-    except Unavailable as error:
-        raise WorldError(error.message) from error
 
 
 @contextmanager

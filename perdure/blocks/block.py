@@ -95,6 +95,11 @@ class Block:
         return cls.provider
 
     @classmethod
+    def fallbacks(cls, inputs: Mapping[str, Json]) -> Sequence[dict[str, Json]]:
+        """Changes to the inputs. When the step would fail for good, it is tried afresh with each in turn."""
+        return ()
+
+    @classmethod
     def providers(cls) -> Sequence[Provider]:
         """All that `provider_of` can give."""
         return [cls.provider] if cls.provider else []

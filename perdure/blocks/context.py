@@ -40,6 +40,8 @@ class World:
     confined: Confined
     read_file: Callable[[str], Awaitable[bytes | None]]
     own_price: Callable[[str], Awaitable[Price | None]]
+    sandbox: bool = False
+    """Whether an operator has allowed full Python and shell."""
 
 
 @dataclass
@@ -66,6 +68,9 @@ class Context:
         self._provider: Provider | None = None
         self._traffic = Traffic()
         self._meter = Meter()
+        self._listener: Callable[[str, str], None] | None = None
+        self._errands: Any = None
+        """For Perdure's own agent blocks: the services that they use."""
         self._prices: dict[str, Price | None] = {}
 
     @property
@@ -97,6 +102,11 @@ class Context:
         if model not in self._prices:
             self._prices[model] = await self._world.own_price(model)
         return self._prices[model]
+
+    def stream(self, text: str, kind: str = "text") -> None:
+        """Shows a piece of text at once, as a `step.tokens` event. It reaches no wire."""
+        if self._listener and text:
+            self._listener(text, kind)
 
     def charge(self, credits: float | Decimal) -> None:
         """Reports what the attempt really cost. Without this, a successful step costs all that was held for it."""

@@ -74,6 +74,7 @@ async def put(platform: Platform, caller: Caller, name: str, reach: Reach, draft
     async with platform.database.transaction() as session:
         await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
         if old := await find(session, caller.workspace, name, holder):
+            row.limits = old.limits
             await session.delete(old)
             await session.flush()
         session.add(row)

@@ -16,7 +16,19 @@ from perdure.store.tables.people import (
     User,
     Workspace,
 )
-from perdure.store.tables.runs import Approval, Blob, Burst, Chunk, Event, Graph, GraphVersion, Outbox, Run, Step
+from perdure.store.tables.runs import (
+    Approval,
+    Blob,
+    Burst,
+    Chunk,
+    Event,
+    Graph,
+    GraphVersion,
+    Outbox,
+    Run,
+    Step,
+    Utterance,
+)
 
 __all__ = [
     "Account",
@@ -42,6 +54,7 @@ __all__ = [
     "Throttle",
     "Tier",
     "User",
+    "Utterance",
     "Workspace",
     "now",
 ]

@@ -102,6 +102,8 @@ class Credential(SQLModel, table=True):
     oauth: Json = json_column(default=None)
     trusted: bool = True
     """An owner gave its addresses, so they may be private ones."""
+    limits: Json = json_column(default=None)
+    """`concurrency` and `requests_per_minute`."""
     updated_at: datetime = Field(default_factory=now)
 
 

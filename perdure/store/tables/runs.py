@@ -49,6 +49,7 @@ class Run(SQLModel, table=True):
         Index("runs_by_time", "workspace_id", "created_at", "id"),
         Index("runs_live", "workspace_id", postgresql_where=text("finished_at IS NULL")),
         Index("runs_unfinished", "created_at", postgresql_where=text("finished_at IS NULL")),
+        Index("runs_by_family", "family", postgresql_where=text("family IS NOT NULL")),
     )
     id: UUID = Field(default_factory=uuid4, primary_key=True)
     workspace_id: UUID = workspace_column()
@@ -81,7 +82,17 @@ class Run(SQLModel, table=True):
     events: int = amount_column()
     commands: int = 0
     bursts: int = 0
+    dry_run: Json = json_column(default=None)
+    """For a dry run, `{imitate}`: the model that makes up results, if any."""
+    estimate: int | None = amount_column(None)
+    family: UUID | None = None
+    """For a run that starts runs, and for those: the first of them, whose budget they all share."""
+    parent: UUID | None = None
+    parent_step: str | None = None
+    depth: int = 0
     started_by: str
+    scopes: Json = json_column(default=None)
+    """Those of the key that started it."""
     created_at: datetime = Field(default_factory=now)
     updated_at: datetime = Field(default_factory=now)
     finished_at: datetime | None = None
@@ -92,6 +103,9 @@ class Step(SQLModel, table=True):
     __table_args__ = (
         Index("steps_in_order", "run_id", "position"),
         Index("steps_open", "run_id", "position", postgresql_where=text("finished_at IS NULL")),
+        Index(
+            "steps_by_credential", "credential", postgresql_where=text("claim IS NOT NULL AND credential IS NOT NULL")
+        ),
         Index(
             "steps_by_input",
             "run_id",
@@ -136,6 +150,12 @@ class Step(SQLModel, table=True):
     labels: Json = json_column(default=None)
     """For a fan-out in a retry: the label of every item that it has ever had."""
     cost: int = amount_column()
+    estimate: int | None = amount_column(None)
+    """In a dry run: the most that it could have cost."""
+    credential: str | None = None
+    """The one that it uses, if that has a limit on concurrency."""
+    fallbacks: int = 0
+    """How many of its block's fallbacks it has turned to."""
     model: str | None = None
     usage: Json = json_column(default=None)
     """The tokens that its attempts used."""
@@ -147,6 +167,22 @@ class Step(SQLModel, table=True):
     burst: int | None = None
     started_at: datetime = Field(default_factory=now)
     finished_at: datetime | None = None
+
+
+class Utterance(SQLModel, table=True):
+    """One entry of an agent's transcript. A trigger refuses to change it."""
+
+    __tablename__ = "transcripts"
+    run_id: UUID = run_column(primary_key=True)
+    step: str = Field(primary_key=True)
+    position: int = Field(primary_key=True)
+    workspace_id: UUID
+    turn: int
+    kind: str
+    content: Json = json_column()
+    follows: str
+    """A digest of all the entries before it."""
+    at: datetime = Field(default_factory=now)
 
 
 class Event(SQLModel, table=True):
