@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,18 @@ VAULT = ("PERDURE_VAULT_URL", "PERDURE_VAULT_CA_FILE", *VAULT_SIGN_IN)
 
 _OIDC = ("PERDURE_OIDC_ISSUER", "PERDURE_OIDC_CLIENT_ID", "PERDURE_OIDC_CLIENT_SECRET")
 _STRIPE = ("PERDURE_STRIPE_KEY", "PERDURE_STRIPE_WEBHOOK_SECRET", "PERDURE_STRIPE_URL")
-FEATURES = ("PERDURE_ALLOW_HOSTS", "PERDURE_PUBLIC_URL", "PERDURE_ENCRYPT_HISTORY", "PERDURE_SANDBOX", *_OIDC, *_STRIPE)
+_S3_KEY = ("PERDURE_S3_ACCESS_KEY_ID", "PERDURE_S3_SECRET_ACCESS_KEY")
+_S3 = ("PERDURE_S3_BUCKET", "PERDURE_S3_URL", "PERDURE_S3_REGION", *_S3_KEY)
+_FILES = ("PERDURE_FILE_STORE", "PERDURE_FILE_QUOTA_BYTES", "PERDURE_FILE_QUOTA_COUNT", *_S3)
+FEATURES = (
+    "PERDURE_ALLOW_HOSTS",
+    "PERDURE_PUBLIC_URL",
+    "PERDURE_ENCRYPT_HISTORY",
+    "PERDURE_SANDBOX",
+    *_OIDC,
+    *_STRIPE,
+    *_FILES,
+)
 """The variables that name none of the three services."""
 
 
@@ -78,6 +90,34 @@ class Stripe:
 
 
 @dataclass(frozen=True)
+class S3:
+    bucket: str
+    url: str | None = None
+    region: str | None = None
+    key_id: str | None = field(default=None, repr=False)
+    secret: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class FileSettings:
+    max_size: int = 10 * 10**9
+    max_count: int = 10_000
+    s3: S3 | None = None
+    to_s3: bool = False
+    """Where new content goes. What is already in S3 is read from there either way."""
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> Self:
+        given = {name: value for name in _FILES if (value := env.get(name, "").strip())}
+        s3 = _s3(given) if given.keys() & set(_S3) else None
+        store = given.get("PERDURE_FILE_STORE", "s3" if s3 else "postgres").lower()
+        if store not in ("postgres", "s3") or (store == "s3" and not s3):
+            raise Invalid("PERDURE_FILE_STORE must be postgres, or s3 with PERDURE_S3_BUCKET set.")
+        size = _amount(given, "PERDURE_FILE_QUOTA_BYTES", cls.max_size)
+        return cls(size, _amount(given, "PERDURE_FILE_QUOTA_COUNT", cls.max_count), s3, store == "s3")
+
+
+@dataclass(frozen=True)
 class Settings:
     temporal_address: str
     database_url: str = field(repr=False)
@@ -92,6 +132,7 @@ class Settings:
     stripe: Stripe | None = None
     encrypt_history: bool = False
     sandbox: bool = False
+    files: FileSettings = FileSettings()
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
@@ -103,6 +144,7 @@ class Settings:
             vault=VaultAccess.from_env(env),
             encrypt_history=encrypts_history(env),
             sandbox=_switch(env, "PERDURE_SANDBOX"),
+            files=FileSettings.from_env(env),
             temporal_namespace=env.get("PERDURE_TEMPORAL_NAMESPACE") or "default",
             temporal_ui=env.get("PERDURE_TEMPORAL_UI") or None,
             owner_key=env.get("PERDURE_OWNER_KEY") or None,
@@ -123,6 +165,27 @@ def _switch(env: Mapping[str, str], name: str) -> bool:
     if text not in ("", "0", "false", "1", "true"):
         raise Invalid(f"{name} must be 1 or 0.")
     return text in ("1", "true")
+
+
+def _amount(given: Mapping[str, str], name: str, default: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text := given.get(name, str(default))):
+        raise Invalid(f"{name} must be a whole number in digits alone, such as {default}.")
+    return int(text)
+
+
+def _s3(given: Mapping[str, str]) -> S3:
+    bucket, url, region, key_id, secret = (given.get(name) for name in _S3)
+    if not bucket or not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII):
+        raise Invalid("PERDURE_S3_BUCKET must be the name of a bucket, with no s3:// and no path.")
+    if url and not re.fullmatch(r"https?://([A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/\S*)?", url):
+        raise Invalid("PERDURE_S3_URL must look like https://s3.example.com.")
+    if bool(key_id) != bool(secret):
+        raise Invalid(f"Set both {' and '.join(_S3_KEY)}, or neither.")
+    if not re.fullmatch(r"[!-~]*", f"{key_id}{secret}"):
+        raise Invalid(f"{' or '.join(_S3_KEY)} holds a space or another character that no key has. Copy it again.")
+    if not find_spec("boto3"):
+        raise Invalid("Keeping files in S3 needs an extra: pip install 'perdure[s3]'.")
+    return S3(bucket, url, region, key_id, secret)
 
 
 def _vault_sign_in(given: Mapping[str, str]) -> VaultToken | AppRole | Kubernetes:

@@ -8,24 +8,15 @@ from functools import cached_property
 from typing import Any
 
 import httpx2
-from pydantic import BaseModel, ConfigDict
 
 from perdure.blocks.confined import Confined
 from perdure.blocks.failures import BlockError
 from perdure.blocks.network import Network, Traffic
 from perdure.blocks.providers import Credential, Provider, as_credits
+from perdure.blocks.storage import File as File
+from perdure.blocks.storage import Files
 from perdure.graph.values import Json
 from perdure.llm.prices import Price
-
-
-class File(BaseModel):
-    """A stored file, as it travels on wires. `ctx.read` gives its content."""
-
-    model_config = ConfigDict(json_schema_extra={"format": "file"})
-
-    file: str
-    name: str
-    size: int = 0
 
 
 class WorldError(Exception):
@@ -42,6 +33,7 @@ class World:
     own_price: Callable[[str], Awaitable[Price | None]]
     sandbox: bool = False
     """Whether an operator has allowed full Python and shell."""
+    files: Files | None = None
 
 
 @dataclass
@@ -94,8 +86,19 @@ class Context:
 
     async def read(self, file: File) -> bytes:
         if (content := await self._world.read_file(file.file)) is None:
-            raise BlockError(f'The file "{file.name}" is not stored in this workspace.', code="missing-file")
+            raise BlockError(
+                f'The file "{file.name}" is not stored in this workspace, or has been deleted.', code="missing-file"
+            )
         return content
+
+    async def write(self, name: str, content: bytes) -> File:
+        """Stores a file for this run, within the workspace's quota. It has no path, and replaces nothing."""
+        return await self._files.attach(name, content)
+
+    @property
+    def _files(self) -> Files:
+        assert self._world.files is not None
+        return self._world.files
 
     async def own_price(self, model: str) -> Price | None:
         """The workspace's own price for a model, as it was when this attempt first asked."""

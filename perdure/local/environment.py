@@ -10,7 +10,7 @@ from perdure.local import processes
 from perdure.local.home import Home
 from perdure.local.loopback import HOST
 from perdure.local.postgres import DATABASE, USER
-from perdure.settings import FEATURES, VAULT, VaultAccess, encrypts_history
+from perdure.settings import FEATURES, VAULT, FileSettings, VaultAccess, encrypts_history
 
 # For each service, the variable that replaces it, then those that only make sense with that one.
 _VARIABLES = {
@@ -42,6 +42,7 @@ def requested_settings(home: Home) -> dict[str, str]:
     settings |= {name: str(Path(settings[name]).absolute()) for name in _FILES if name in settings}
     # A mistake is reported now, and not as a server that fails to start.
     encrypts_history(settings)
+    FileSettings.from_env(settings)
     if "PERDURE_VAULT_URL" in settings:
         VaultAccess.from_env(settings)
     return settings

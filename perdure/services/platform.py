@@ -15,6 +15,7 @@ from perdure.services.outbox import Relay
 from perdure.services.plans import Plans
 from perdure.settings import Settings
 from perdure.store import journal
+from perdure.store.contents import Contents
 from perdure.store.database import Database, Session
 from perdure.store.journal import Journal
 from perdure.store.notices import Notices
@@ -30,6 +31,7 @@ class Platform:
         self.vault, self.cipher = vault, cipher
         self.network = Network(settings.allow_hosts)
         self.notices = Notices(database)
+        self.contents = Contents(database, settings.files)
         self.plans = Plans(database, registry)
         self.relay = Relay(database, temporal, self.plans)
         self._chunks = ChunkCache()

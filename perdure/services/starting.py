@@ -1,7 +1,5 @@
 """Starts runs and retries. A run that is accepted will happen; of one that is refused, nothing is stored."""
 
-import base64
-import binascii
 import time
 from dataclasses import dataclass, field
 from uuid import UUID
@@ -11,10 +9,9 @@ from sqlmodel import col, select
 
 from perdure.engine import snapshot
 from perdure.engine.scheduler import first_state
-from perdure.errors import Conflict, Invalid, Problem
+from perdure.errors import Conflict, Invalid
 from perdure.graph.explain import listed, suggest
-from perdure.graph.inputs import MAX_FILE_BYTES, bind
-from perdure.graph.paths import show
+from perdure.graph.inputs import bind
 from perdure.graph.plan import ROOT
 from perdure.graph.values import Json, digest, flaw
 from perdure.services import graphs, outbox, records, runs
@@ -23,7 +20,8 @@ from perdure.services.credentials import needs
 from perdure.services.money import credits, tiers
 from perdure.services.plans import Program
 from perdure.services.platform import Platform
-from perdure.store import blobs, ledger
+from perdure.services.storage.inputs import FileInputs
+from perdure.store import ledger
 from perdure.store.database import Session
 from perdure.store.journal import Journal
 from perdure.store.tables import Outbox, Run, Step
@@ -126,20 +124,20 @@ async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str
 
 async def _accept(platform: Platform, run: Run, program: Program, given: dict[str, Json]) -> Run:
     declared = program.plan.graphs[ROOT].inputs
-    inputs, problems = bind(declared, given)
+    files = FileInputs(platform, run.workspace_id, run.id, declared)
+    inputs, problems = bind(declared, files.named(given))
     if problems:
         raise Invalid(" ".join(f"{problem.message} {problem.hint}" for problem in problems), problems=problems)
     if reason := flaw(inputs):
         raise Invalid(f"The inputs' object {reason}.")
     run.personal = await needs.check_plan(platform, run.workspace_id, run.started_by, program.plan)
+    await files.stage(inputs)
     async with platform.database.transaction() as session:
         if earlier := await _same_request(session, run):
             return earlier
         await credits.check_some_left(session, run.workspace_id)
         await tiers.check_room(session, run.workspace_id)
-        for name, value in inputs.items():
-            if declared[name].type == "file" and value is not None:
-                inputs[name] = await _stored_file(session, run.workspace_id, name, value)
+        await files.store(session, inputs)
         journal = Journal(session, run, platform.values(run.workspace_id, run.id, session))
         parcel = journal.values.parcel(inputs)
         run.inputs = encode(parcel)
@@ -169,22 +167,3 @@ async def _same_request(session: Session, run: Run) -> Run | None:
             raise Conflict(f"The run was already retried, with other changes, as {earlier.id}. Retry that run instead.")
         raise Conflict(f"This Idempotency-Key started run {earlier.id} with another request. Use a new key.")
     return earlier
-
-
-async def _stored_file(session: Session, workspace: UUID, name: str, value: dict[str, Json]) -> dict[str, Json]:
-    try:
-        if "base64" in value:
-            content: bytes | None = base64.b64decode(value["base64"], validate=True)
-        else:
-            content = await blobs.get(session, workspace, str(value["file"]))
-    except (binascii.Error, TypeError, ValueError):
-        content = None
-    if content is None or len(content) > MAX_FILE_BYTES:
-        fault = (
-            f"is larger than {MAX_FILE_BYTES // 10**6} MB" if content else "is neither valid base64 nor a stored file"
-        )
-        message = f'The file in the input "{name}" {fault}.'
-        raise Invalid(
-            message, problems=[Problem("invalid-value", show(("inputs", name)), message, "Give another file.")]
-        )
-    return {"file": await blobs.put(session, workspace, content), "name": value["name"], "size": len(content)}

@@ -1,4 +1,4 @@
-"""Plans and files, kept under the hash of their content."""
+"""Plans, kept under the hash of their content. So are the files of runs from before schema 0004."""
 
 import hashlib
 from uuid import UUID

@@ -1,0 +1,1 @@
+"""What outlasts a step: files, memories and values under keys."""
