@@ -1,6 +1,6 @@
 """Outside services: how a block signs in to one, what a call costs, and how its client is made."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal, Self, TypeAlias
@@ -8,6 +8,8 @@ from typing import Any, Literal, Self, TypeAlias
 import httpx2
 
 Kind: TypeAlias = Literal["api_key", "password", "headers", "oauth"]
+"""The ways of signing in over HTTP."""
+AnyKind: TypeAlias = Literal[Kind, "command"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Credential:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     trusted: bool = True
     """An owner set its `base_url`, which may therefore be a private address."""
+    command: Sequence[str] = field(default=(), repr=False, hash=False)
+    """A program that an operator has chosen, and its arguments. `env` holds its secret variables."""
+    env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Provider:
     client: Callable[[Credential, httpx2.AsyncClient], Any] | None = None
     needs: frozenset[str] = frozenset()
     """What a credential for it must have, of secret, base_url and hosts. With none, its blocks need no credential."""
-    kinds: tuple[Kind, ...] = ()
+    kinds: tuple[AnyKind, ...] = ()
     """The kinds of secret that it takes, the usual one first."""
     only_if_named: bool = False
     """A node uses a credential of this provider only if it names one."""

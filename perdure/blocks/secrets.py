@@ -15,6 +15,7 @@ MIN_LENGTH = 6
 """Anything shorter is a placeholder such as "none", and removing it would damage ordinary text."""
 
 _SCHEME = re.compile(r"[A-Za-z-]+ +(?=\S+$)")
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 
 
 def secrets_of(credential: Credential) -> Iterator[str]:
@@ -23,6 +24,8 @@ def secrets_of(credential: Credential) -> Iterator[str]:
         yield from (credential.password, f"{credential.username}:{credential.password}")
     for value in credential.headers.values():
         yield from (value, _SCHEME.sub("", value, count=1))
+    for value in credential.env.values():
+        yield from (value, _SCHEME.sub("", value, count=1), *_URL_PASSWORD.findall(value))
 
 
 class Redactor:

@@ -1,8 +1,11 @@
 """Commands for credentials. A secret is asked for or read from standard input, and is never an argument."""
 
 import os
+import shlex
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -33,7 +36,9 @@ def _at_terminal() -> bool:
 @credential.command("set")
 def set_credential(
     name: Annotated[str, typer.Argument(help="What graphs call it.")],
-    provider: Annotated[str | None, typer.Option(help="If unset: http with --host, and otherwise the name.")] = None,
+    provider: Annotated[
+        str | None, typer.Option(help="If unset: http with --host, mcp with --command, and otherwise the name.")
+    ] = None,
     host: Annotated[list[str] | None, typer.Option(help="For http: a host that the secret may be sent to.")] = None,
     base_url: Annotated[str | None, typer.Option(help="Where the provider is reached.")] = None,
     username: Annotated[str | None, typer.Option(help="The secret is this user's password.")] = None,
@@ -45,21 +50,33 @@ def set_credential(
     token_url: Annotated[str | None, typer.Option(help="OAuth: where tokens come from.")] = None,
     scope: Annotated[list[str] | None, typer.Option(help="OAuth: a scope to ask for.")] = None,
     client_auth: Annotated[str | None, typer.Option(help="OAuth: send the secret as basic, or as post.")] = None,
+    command: Annotated[str | None, typer.Option(help="For operators: the program that is an MCP server.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The secrets are these variables of --command, one a line.")
+    ] = None,
     personal: _Personal = False,
 ) -> None:
     """Store a credential. The secret is asked for, or read from standard input, and is never an argument."""
-    provider = provider or ("http" if host else name)
+    provider = provider or ("http" if host else "mcp" if command is not None else name)
     terms = {"authorize_url": authorize_url, "token_url": token_url, "scopes": scope, "client_auth": client_auth}
     terms = {key: value for key, value in terms.items() if value}
-    if sum(map(bool, (username is not None, header, client_id))) > 1 or (terms and not client_id):
-        raise Invalid("Give only one of --username, --header and --client-id. The other OAuth options need the last.")
-    if any(":" in given or "=" in given for given in header or ()):
-        raise Invalid("--header takes a name alone. Its value is asked for, to keep it out of your shell's history.")
+    if sum(map(bool, (username is not None, header, command is not None, client_id))) > 1 or (terms and not client_id):
+        raise Invalid(
+            "Give only one of --username, --header, --command and --client-id. The other OAuth options need the last."
+        )
+    if env and command is None:
+        raise Invalid("--env names a variable of a program, so give --command too.")
+    if any(":" in given or "=" in given for given in header or env or ()):
+        option = "--header" if header else "--env"
+        raise Invalid(f"{option} takes a name alone. Its value is asked for, to keep it out of your shell's history.")
     body: dict[str, Any] = {"provider": provider, "base_url": base_url, "hosts": host or [], "scope": _scope(personal)}
     if username is not None:
         body |= {"username": username, "password": _secrets([f"Password of {username}"])[0]}
     elif header:
         body["headers"] = dict(zip(header, _secrets([f"Value of {each}" for each in header]), strict=True))
+    elif command is not None:
+        body["command"] = _words(command)
+        body["env"] = env and dict(zip(env, _secrets([f"Value of {each}" for each in env]), strict=True))
     elif client_id:
         body["oauth"] = terms | {"client_id": client_id, "client_secret": _secrets(["Client secret, if any"])[0]}
     else:
@@ -69,6 +86,18 @@ def set_credential(
     say(f'Stored "{name}" in Vault.')
     if client_id:
         _consent(api, name, personal)
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise Invalid(f"--command cannot be split into words: {str(error).lower()}.") from None
+    for word in words:
+        with suppress(OSError):
+            if word.startswith("~") or ("." in word and not word.startswith("/") and Path(word).exists()):
+                say(f'The command starts in an empty folder, without a shell. If "{word}" is a path, give it in full.')
+    return words
 
 
 def _secrets(prompts: list[str]) -> list[str]:

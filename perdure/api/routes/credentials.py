@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from perdure.api.common import App, Body, CredentialKeeper, Listing, Pages, PublicUrl, Viewer
 from perdure.api.pages.connecting import OAUTH_CALLBACK
 from perdure.blocks.catalog.http import HEADER_NAME, web_url
-from perdure.blocks.providers import Kind
+from perdure.blocks.providers import AnyKind
 from perdure.errors import Invalid
 from perdure.graph.explain import mistake
 from perdure.graph.model import Name
@@ -60,6 +60,26 @@ def _headers(given: Any) -> dict[str, str]:
     return {name: _secret(value) for name, value in given.items()}
 
 
+def _passable(text: Any) -> bool:
+    return isinstance(text, str) and len(text) <= 20_000 and not re.search("[\0\ud800-\udfff]", text)
+
+
+def _command(given: Any) -> Any:
+    if not (isinstance(given, list) and 0 < len(given) <= 200 and all(map(_passable, given)) and given[0]):
+        raise mistake("A command is a list of texts: a program, then its arguments.", 'Send ["npx", "-y", "..."].')
+    return given
+
+
+def _variables(given: Any) -> Any:
+    if not isinstance(given, dict) or len(given) > 50 or not all(map(_passable, given.values())):
+        raise mistake("Variables are an object of up to 50 names and texts.", 'Send {"API_TOKEN": "..."}.')
+    if not all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,200}", name) for name in given):
+        raise mistake("One of the variables has a name that it cannot have.", "Use a name such as API_TOKEN.")
+    if not all(given.values()):
+        raise mistake("One of the variables is empty.", "Give it a value.")
+    return given
+
+
 def _endpoint(text: str) -> str:
     if httpx2.URL(web_url(text)).userinfo:
         raise mistake("This URL cannot hold a user or a password.", "Give them as client_id and client_secret.")
@@ -89,7 +109,7 @@ class OAuthTerms(Body):
 
 
 class NewCredential(Body):
-    """With one kind of secret: `api_key`, `username` and `password`, `headers`, or `oauth`."""
+    """With one kind of secret: `api_key`, `username` and `password`, `headers`, `oauth`, or `command` and `env`."""
 
     provider: Name
     scope: stored.Reach = Field(default="workspace", description="`user`: only for the runs that the caller starts.")
@@ -98,6 +118,12 @@ class NewCredential(Body):
     password: Annotated[str, BeforeValidator(_password), _HIDDEN] | None = None
     headers: Annotated[dict[str, str], BeforeValidator(_headers), _HIDDEN] | None = None
     oauth: Annotated[OAuthTerms | None, BeforeValidator(_object)] = None
+    command: Annotated[list[str], BeforeValidator(_command), _HIDDEN] | None = Field(
+        default=None, description="For operators, and the provider `mcp`: a program to run, and its arguments."
+    )
+    env: Annotated[dict[str, str], BeforeValidator(_variables), _HIDDEN] | None = Field(
+        default=None, description="The command's secret environment variables."
+    )
     base_url: Annotated[str, AfterValidator(_base_url)] | None = Field(
         default=None, description="Where the provider is reached. An owner may give a private address."
     )
@@ -106,11 +132,17 @@ class NewCredential(Body):
     )
 
     def draft(self) -> stored.Draft:
-        if sum(map(bool, (self.api_key, self.password, self.headers, self.oauth))) > 1:
-            raise Invalid("A credential has one kind of secret: api_key, username and password, headers, or oauth.")
+        if sum(map(bool, (self.api_key, self.password, self.headers, self.oauth, self.command))) > 1:
+            raise Invalid(
+                "A credential has one kind of secret: api_key, username and password, headers, oauth, or command."
+            )
+        if self.env and not self.command:
+            raise Invalid("env holds the variables of a command, so give command too.")
         if (self.username is None) != (self.password is None):
             raise Invalid("Give both username and password, or neither.")
         make = partial(stored.Draft, self.provider, base_url=self.base_url, hosts=self.hosts)
+        if self.command:
+            return make("command", {"command": self.command, "env": self.env or {}})
         if self.oauth:
             secret = self.oauth.model_dump(include={"client_secret", "refresh_token"})
             return make("oauth", secret, oauth=self.oauth.model_dump(exclude=set(secret), exclude_none=True))
@@ -125,7 +157,7 @@ class CredentialView(BaseModel):
     name: str
     provider: str
     scope: stored.Reach
-    kind: Kind
+    kind: AnyKind
     status: stored.Status
     base_url: str | None
     hosts: list[str]

@@ -1,4 +1,7 @@
-"""Stores, lists and removes credentials. The workspace's are its owners' to change, and a user's own are theirs."""
+"""Stores, lists and removes credentials. The workspace's are its owners' to change, and a user's own are theirs.
+
+One that holds a command runs a program on the workers, so it is for operators alone to store, replace or remove.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +13,7 @@ from sqlalchemy import func
 from sqlmodel import col, delete, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from perdure.blocks.providers import Kind, Provider
+from perdure.blocks.providers import AnyKind, Provider
 from perdure.errors import Forbidden, Invalid, NotFound, Unavailable
 from perdure.graph.explain import listed, suggest
 from perdure.graph.values import Json
@@ -25,18 +28,19 @@ from perdure.store.tables import Credential
 Reach: TypeAlias = Literal["workspace", "user"]
 Status: TypeAlias = Literal["ready", "not_connected", "reconnect_needed"]
 
-_FIELDS: dict[Kind, str] = {
+_FIELDS: dict[AnyKind, str] = {
     "api_key": "api_key",
     "password": "username and password",
     "headers": "headers",
     "oauth": "oauth",
+    "command": "command",
 }
 
 
 @dataclass(frozen=True)
 class Draft:
     provider: str
-    kind: Kind
+    kind: AnyKind
     secret: dict[str, Json] = field(repr=False)
     base_url: str | None = None
     hosts: Sequence[str] = ()
@@ -51,12 +55,21 @@ def holder_for(caller: Caller, reach: Reach) -> str:
     return caller.name if reach == "user" else ""
 
 
+def _guard_command(caller: Caller, kind: str) -> None:
+    if kind == "command":
+        try:
+            caller.require("admin")
+        except Forbidden as refusal:
+            raise Forbidden(f"A credential with a command runs a program on the workers. {refusal.message}") from None
+
+
 async def find(session: Session, workspace: UUID, name: str, holder: str) -> Credential | None:
     mine = (Credential.workspace_id == workspace, Credential.name == name, Credential.holder == holder)
     return (await session.exec(select(Credential).where(*mine))).first()
 
 
 async def put(platform: Platform, caller: Caller, name: str, reach: Reach, draft: Draft) -> Credential:
+    _guard_command(caller, draft.kind)
     holder, provider = holder_for(caller, reach), _checked(platform, name, draft)
     row = Credential(
         workspace_id=caller.workspace,
@@ -71,18 +84,29 @@ async def put(platform: Platform, caller: Caller, name: str, reach: Reach, draft
         trusted=caller.has_role("owner"),
     )
     await platform.vault.write(caller.workspace, row.id, draft.secret)
+    try:
+        old = await _replace(platform, caller, row, reach)
+    except Forbidden:
+        await discard_secret(platform, row)
+        raise
+    if old:
+        await discard_secret(platform, old)
+    return row
+
+
+async def _replace(platform: Platform, caller: Caller, row: Credential, reach: Reach) -> Credential | None:
+    name = row.name
     async with platform.database.transaction() as session:
         await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
-        if old := await find(session, caller.workspace, name, holder):
+        if old := await find(session, caller.workspace, name, row.holder):
+            _guard_command(caller, old.kind)
             row.limits = old.limits
             await session.delete(old)
             await session.flush()
         session.add(row)
         told = row.model_dump(include={"provider", "kind", "base_url", "hosts"})
         audit.record(session, caller, "credential.replaced" if old else "credential.added", name, scope=reach, **told)
-    if old:
-        await discard_secret(platform, old)
-    return row
+    return old
 
 
 async def remove(platform: Platform, caller: Caller, name: str, reach: Reach) -> None:
@@ -91,6 +115,7 @@ async def remove(platform: Platform, caller: Caller, name: str, reach: Reach) ->
         await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
         if (row := await find(session, caller.workspace, name, holder)) is None:
             raise NotFound("credential", name)
+        _guard_command(caller, row.kind)
         await platform.vault.delete(caller.workspace, row.id)
         await session.delete(row)
         audit.record(session, caller, "credential.removed", name, scope=reach)
@@ -125,9 +150,14 @@ def _checked(platform: Platform, name: str, draft: Draft) -> Provider:
     if not provider.needs:
         raise Invalid(f"The blocks of {provider.name} need no credential.")
     takes = listed((_FIELDS[kind] for kind in provider.kinds), "or")
+    if draft.kind == "command" and draft.kind in provider.kinds:
+        if draft.base_url or draft.hosts:
+            raise Invalid("A credential names its server by a command or by base_url, and not by both.")
+        return provider
     has = {"secret": draft.oauth or any(draft.secret.values()), "base_url": draft.base_url, "hosts": draft.hosts}
     if missing := [takes if need == "secret" else need for need in sorted(provider.needs) if not has[need]]:
-        raise Invalid(f"A credential for {provider.name} needs {listed(missing)}: {command(name, provider)}")
+        wanted = listed(missing) + " or command" * ("command" in provider.kinds)
+        raise Invalid(f"A credential for {provider.name} needs {wanted}: {command(name, provider)}")
     if draft.kind not in provider.kinds:
         raise Invalid(f"A credential for {provider.name} takes {takes}, and not {_FIELDS[draft.kind]}.")
     return provider
