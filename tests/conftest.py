@@ -2,6 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from perdure.testing import ModelServer  # noqa: E402
 from tests.support import histories  # noqa: E402
 from tests.support.blocks import Bench  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
@@ -45,6 +46,12 @@ def standin():
     server = StandIn()
     yield server
     server.close()
+
+
+@pytest.fixture
+def model_server():
+    with ModelServer() as server:
+        yield server
 
 
 @pytest.fixture

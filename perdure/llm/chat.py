@@ -1,44 +1,58 @@
-"""The Chat Completions protocol, through the openai SDK."""
+"""The Chat Completions protocol, which many servers speak, each a little differently."""
 
+from collections import defaultdict
 from typing import Any
 
-import httpx2
-import openai
-import openai.resources.chat  # The SDK would load this on first use, on the event loop.
-
 from perdure.graph.values import Json
-from perdure.llm.exchange import Endpoint, Reply, Request, UnreadableReply, usage
+from perdure.llm import history, reading
+from perdure.llm.catalogue import traits_of
+from perdure.llm.exchange import Ending, ErrorInReply, Image, Message, Reply, Request, Usage, usage
 
-StatusError = openai.APIStatusError
-ConnectionFailure = openai.APIConnectionError
+PATH = "/chat/completions"
+
+_THINKING_FIELDS = ("reasoning_content", "reasoning")
+_ENDINGS: dict[str | None, Ending] = {
+    "length": "cut-off",
+    "content_filter": "refused",
+    "model_length": "context-too-long",
+}
+_STRICT_KEYS = {"type", "description", "title", "enum", "properties", "required", "additionalProperties", "items"}
 
 
-async def send(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient) -> Reply:
-    client = openai.AsyncOpenAI(
-        api_key=endpoint.api_key or "none", base_url=endpoint.base_url, max_retries=0, timeout=None, http_client=http
-    )
-    native = request.model.startswith("openai/")
-    system = request.system
-    options: dict[str, Any] = {"max_completion_tokens" if native else "max_tokens": request.max_tokens}
-    if request.schema is not None:
-        shape = {"name": "result", "schema": request.schema, "strict": _is_strict(request.schema)}
-        options["response_format"] = {"type": "json_schema", "json_schema": shape}
-        if not native:  # Many other servers ignore the format, or enforce it without showing it to the model.
-            system = request.system_with_schema()
-    messages: list[Any] = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": request.prompt})
-    try:
-        completion = await client.chat.completions.create(model=request.name, messages=messages, **options)
-        choice, used = completion.choices[0], completion.usage
-        cached = used and used.prompt_tokens_details and used.prompt_tokens_details.cached_tokens
-        counted = used and usage(used.prompt_tokens, used.completion_tokens, cached)
-        if choice.message.refusal or choice.finish_reason == "content_filter":
-            return Reply(str(choice.message.refusal or ""), "refused", counted)
-        return Reply(
-            "" + (choice.message.content or ""), "cut-off" if choice.finish_reason == "length" else "done", counted
-        )
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise UnreadableReply from error
+def body(request: Request) -> dict[str, Any]:
+    openai, router = request.model.startswith("openai/"), request.model.startswith("openrouter/")
+    shape = format_of(request)
+    # Many other servers ignore the format, or enforce it without showing it to the model.
+    system = request.system if request.schema is None or (shape and openai) else request.system_with_schema()
+    tools = [
+        {"name": tool.name, "description": tool.description, "parameters": history.parameters_of(tool)}
+        for tool in request.tools
+    ]
+    return {
+        "model": request.name,
+        "messages": [{"role": "system", "content": system}] * bool(system) + _messages(request, openai),
+        "max_completion_tokens" if openai else "max_tokens": request.max_tokens,
+        "response_format": shape and {"type": "json_schema", "json_schema": shape},
+        "tools": [{"type": "function", "function": tool} for tool in tools] or None,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "stop": request.stop or None,
+        "reasoning_effort": None if router else request.reasoning,
+        "reasoning": {"effort": request.reasoning} if router and request.reasoning else None,
+        "cache_control": {"type": "ephemeral"} if request.cache and router and "anthropic/" in request.name else None,
+        "stream": request.stream or None,
+        "stream_options": {"include_usage": True} if request.stream else None,
+    }
+
+
+def format_of(request: Request) -> dict[str, Json] | None:
+    """None if there is no schema, or none that the provider would take."""
+    schema = request.schema
+    if schema is None or not traits_of(request.model).schemas:
+        return None
+    if request.model.startswith("openai/") and not (schema.get("type") == "object" and "properties" in schema):
+        return None
+    return {"name": "result", "schema": history.with_items(schema), "strict": _is_strict(schema)}
 
 
 def _is_strict(schema: Json) -> bool:
@@ -52,4 +66,133 @@ def _is_strict(schema: Json) -> bool:
     return _is_strict(schema.get("items")) if schema.get("type") == "array" else isinstance(schema.get("type"), str)
 
 
-_STRICT_KEYS = {"type", "description", "title", "enum", "properties", "required", "additionalProperties", "items"}
+def _messages(request: Request, openai: bool) -> list[Json]:
+    ids = history.CallIds(40) if openai else None  # Other servers may keep state in an id.
+    sent: list[Json] = []
+    images: list[Image] = []  # A tool's message cannot hold any, so they follow the results of its turn.
+    for message in request.messages:
+        if message.role == "tool":
+            id = ids.of_result(message) if ids else message.call_id
+            sent.append({"role": "tool", "tool_call_id": id, "content": message.text or history.NOTHING})
+            images += message.images
+            continue
+        if images:
+            sent.append(_user(Message("user", images=images)))
+            images = []
+        if message.role == "user":
+            sent.append(_user(message))
+        elif history.said(message):
+            sent.append(_assistant(message, history.native_of(message, request, "chat"), ids))
+    return [*sent, _user(Message("user", images=images))] if images else sent
+
+
+def _user(message: Message) -> Json:
+    if not message.images:
+        return {"role": "user", "content": message.text or history.NOTHING}
+    parts: list[Json] = [{"type": "image_url", "image_url": {"url": image.url}} for image in message.images]
+    return {"role": "user", "content": parts + [{"type": "text", "text": message.text}] * bool(message.text)}
+
+
+def _assistant(message: Message, native: dict[str, Json], ids: history.CallIds | None) -> Json:
+    sent: dict[str, Json] = {"role": "assistant", "content": message.text or None, **native.get("fields", {})}
+    if message.calls:
+        sent["tool_calls"] = [
+            {
+                "id": ids.of_call(call) if ids else call.id,
+                "type": "function",
+                "function": {"name": history.name_of(call), "arguments": history.arguments_of(call)},
+            }
+            for call in message.calls
+        ]
+        for call, extra in zip(sent["tool_calls"], native.get("extras", ()), strict=False):
+            call.update({"extra_content": extra} if extra else {})
+    return sent
+
+
+class Reader(reading.Reader):
+    def __init__(self, request: Request, listener: reading.Listener) -> None:
+        super().__init__(request, listener)
+        self._pieces: dict[str, list[str]] = defaultdict(list)
+        self._details: list[Json] = []
+        self._calls: list[dict[str, Json]] = []
+        self._by_index: dict[Json, dict[str, Json]] = {}
+        self._finish: str | None = None
+        self._usage: Usage | None = None
+
+    def take_event(self, event: Json) -> None:
+        self._count(event.get("usage") or (event.get("x_groq") or {}).get("usage"))
+        for choice in event.get("choices") or ():
+            self._take(choice, choice.get("delta") or {}, streamed=True)
+
+    def take_body(self, body: Json) -> None:
+        self._count(body.get("usage"))
+        self._take(body["choices"][0], body["choices"][0]["message"], streamed=False)
+
+    def take_done(self) -> None:
+        self.whole = self.over = True  # Not every server gives a finish_reason.
+
+    def reply(self) -> Reply:
+        joined = {field: "".join(pieces) for field, pieces in self._pieces.items()}
+        if refusal := joined.get("refusal"):
+            return Reply(self.message(refusal, (), "chat"), "refused", self._usage)
+        thinking: dict[str, Json] = {field: joined[field] for field in _THINKING_FIELDS if field in joined}
+        extras = [call["extra"] for call in self._calls]
+        message = self.message(
+            joined.get("content", ""),
+            [(call["id"], call["name"], call["object"] or "".join(call["pieces"])) for call in self._calls],
+            "chat",
+            fields={"reasoning_details": self._details} if self._details else thinking,
+            extras=extras if any(extras) else [],
+        )
+        return Reply(message, _ENDINGS.get(self._finish, "done"), self._usage)
+
+    def _take(self, choice: Json, delta: Json, *, streamed: bool) -> None:
+        if choice.get("error") or choice.get("finish_reason") == "error":
+            raise ErrorInReply(choice.get("error") or "The model failed.")
+        self.show(delta.get("reasoning_content") or delta.get("reasoning"), "thinking")
+        self.show(delta.get("content"))
+        for field in ("content", "refusal", *_THINKING_FIELDS):
+            if piece := delta.get(field):
+                self._pieces[field].append(piece)
+        for detail in delta.get("reasoning_details") or ():
+            self._take_detail(detail, streamed)
+        for part in delta.get("tool_calls") or ():
+            self._take_call(part, streamed)
+        if finish := choice.get("finish_reason"):
+            self._finish, self.whole = finish, True
+
+    def _take_detail(self, detail: Json, streamed: bool) -> None:
+        """OpenRouter streams a block of thinking in pieces, and wants it back whole."""
+        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type"))
+        last = self._details[-1] if self._details and streamed else {}
+        same = all(last.get(key) == detail.get(key) for key in ("type", "index")) and not last.get("signature")
+        if field and same:
+            text = (last.get(field) or "") + (detail.get(field) or "")
+            last.update({key: value for key, value in detail.items() if value}, **{field: text})
+        else:
+            self._details.append(detail)
+
+    def _take_call(self, part: Json, streamed: bool) -> None:
+        self.begun = True
+        function, call = part.get("function") or {}, self._by_index.get(part.get("index"))
+        # Some servers give every call the same index, or none.
+        if call is None or not streamed or (function.get("name") and part.get("id") not in (None, "", call["id"])):
+            call = {"id": None, "name": None, "pieces": [], "object": None, "extra": None}
+            self._by_index[part.get("index")] = call
+            self._calls.append(call)
+        for key, value in (
+            ("id", part.get("id")),
+            ("name", function.get("name")),
+            ("extra", part.get("extra_content")),
+        ):
+            call[key] = call[key] or value
+        if isinstance(arguments := function.get("arguments"), str):
+            call["pieces"].append(arguments)
+        elif arguments:
+            call["object"] = arguments
+
+    def _count(self, used: Json) -> None:
+        if used:
+            cache = used.get("prompt_tokens_details") or {}
+            read, written = cache.get("cached_tokens"), cache.get("cache_write_tokens")
+            self._usage = usage(used.get("prompt_tokens"), used.get("completion_tokens"), read, written)

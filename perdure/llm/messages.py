@@ -1,51 +1,129 @@
-"""The Messages protocol, through the anthropic SDK."""
+"""Anthropic's Messages protocol."""
 
+import zlib
+from collections import defaultdict
 from typing import Any
 
 import anthropic
-import anthropic.resources.messages  # The SDK would load this on first use, on the event loop.
-import httpx2
+from pydantic_core import to_json
 
 from perdure.graph.values import Json
-from perdure.llm.exchange import Endpoint, Reply, Request, UnreadableReply, usage
+from perdure.llm import history, reading
+from perdure.llm.catalogue import LEAST_BUDGET, traits_of
+from perdure.llm.exchange import Ending, ErrorInReply, Message, Reply, Request, Usage, usage
 
-StatusError = anthropic.APIStatusError
-ConnectionFailure = anthropic.APIConnectionError
+PATH = "/v1/messages"
 
-_A_DAY = 86_400  # The step's own time-out governs; with none of its own, the SDK refuses a large max_tokens.
+_BREAKPOINT = {"type": "ephemeral"}
+_THINKING = ("thinking", "redacted_thinking")
+_SHARES = {"minimal": 0, "low": 0.25, "medium": 0.5, "high": 0.7, "xhigh": 0.8, "max": 0.8}
+_DELTAS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+_ENDINGS: dict[str | None, Ending] = {
+    "max_tokens": "cut-off",
+    "pause_turn": "cut-off",
+    "refusal": "refused",
+    "model_context_window_exceeded": "context-too-long",
+}
 
 
-async def send(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient) -> Reply:
-    client = anthropic.AsyncAnthropic(
-        api_key=endpoint.api_key, base_url=endpoint.base_url, max_retries=0, timeout=_A_DAY, http_client=http
-    )
-    system = request.system
-    options: dict[str, Any] = {}
-    if request.schema is not None:
-        if (schema := _enforceable(request.schema)) is not None:
-            options["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
-        else:
-            system = request.system_with_schema()
-    if system:
-        options["system"] = system
-    try:
-        message = await client.messages.create(
-            model=request.name,
-            max_tokens=request.max_tokens,
-            messages=[{"role": "user", "content": request.prompt}],
-            **options,
-        )
-        text = "".join(part.text for part in message.content if part.type == "text")
-        counted = None
-        if (used := message.usage) and isinstance(used.input_tokens, int):
-            cached = used.cache_read_input_tokens or 0
-            total = used.input_tokens + cached + (used.cache_creation_input_tokens or 0)
-            counted = usage(total, used.output_tokens, cached)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise UnreadableReply from error
-    if message.stop_reason in ("max_tokens", "model_context_window_exceeded"):
-        return Reply(text, "cut-off", counted)
-    return Reply(text, "refused" if message.stop_reason == "refusal" else "done", counted)
+def body(request: Request) -> dict[str, Any]:
+    schema = _enforceable(request.schema) if request.schema is not None and traits_of(request.model).schemas else None
+    system: Json = request.system if request.schema is None or schema else request.system_with_schema()
+    system = None if history.blank(system) else system
+    tools = [
+        {"name": tool.name, "description": tool.description, "input_schema": history.parameters_of(tool)}
+        for tool in request.tools
+    ]
+    turns = _turns(request)
+    if request.cache:
+        # The cache is searched only 20 blocks back from a breakpoint, so the last request's end is marked again.
+        system = system and [{"type": "text", "text": system}]
+        for blocks in (system or tools, *(turn["content"] for turn in turns[-3:] if turn["role"] == "user")):
+            if blocks:
+                blocks[-1]["cache_control"] = _BREAKPOINT
+    for turn in turns if not request.cache else ():
+        if len(turn["content"]) == 1 and turn["content"][0]["type"] == "text":
+            turn["content"] = turn["content"][0]["text"]
+    thinking = _thinking(request)
+    output: dict[str, Json] = {"format": {"type": "json_schema", "schema": schema}} if schema else {}
+    if thinking and thinking["type"] == "adaptive":
+        output["effort"] = "low" if request.reasoning == "minimal" else request.reasoning
+    return {
+        "model": request.name,
+        "max_tokens": request.max_tokens,
+        "system": system,
+        "messages": turns,
+        "tools": tools or None,
+        "output_config": output or None,
+        "thinking": thinking,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "stop_sequences": request.stop or None,
+        "stream": request.stream or None,
+    }
+
+
+def _thinking(request: Request) -> Json:
+    traits = traits_of(request.model)
+    if request.reasoning in (None, "none"):
+        return request.reasoning and {"type": traits.thinking_off}
+    if traits.thinking_budget:
+        budget = int(request.max_tokens * _SHARES[str(request.reasoning)])
+        return {"type": "enabled", "budget_tokens": max(budget, LEAST_BUDGET)}
+    return {"type": "adaptive", "display": "summarized"}
+
+
+def _start(request: Request) -> int | None:
+    """Some models refuse thinking once anything before it has changed, as it does when a history is compacted.
+
+    For those, this plus the sizes of the messages before a reply stands for what the reply followed.
+    """
+    if not traits_of(request.model).binds_thinking:
+        return None
+    return zlib.crc32(to_json([request.system, [vars(tool) for tool in request.tools]]))
+
+
+def _turns(request: Request) -> list[Json]:
+    ids, turns, place = history.CallIds(64), list[Json](), _start(request)
+    for message in request.messages:
+        role, blocks = "user", list[Json]()
+        if message.role == "user":
+            blocks = _content(message)
+        elif message.role == "tool":
+            content = _content(message) if message.images or history.blank(message.text) else message.text
+            blocks = [{"type": "tool_result", "tool_use_id": ids.of_result(message), "content": content}]
+            if message.failed:
+                blocks[0]["is_error"] = True
+        elif history.said(message):
+            role, native = "assistant", history.native_of(message, request, "messages")
+            for kind, part in history.in_order(message, native if native.get("place") == place else {}):
+                if kind == "call":
+                    call = {"name": history.name_of(part), "input": history.input_of(part)}
+                    blocks.append({"type": "tool_use", "id": ids.of_call(part), **call})
+                else:
+                    blocks.append({"type": "text", "text": part[0]} if kind == "text" else part)
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += blocks
+        elif blocks:
+            turns.append({"role": role, "content": blocks})
+        if place is not None:
+            place += message.size
+    return turns
+
+
+def _content(message: Message) -> list[Json]:
+    blocks: list[Json] = [
+        {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.base64}}
+        for image in message.images
+    ]
+    if not history.blank(message.text):
+        blocks.append({"type": "text", "text": message.text})
+    return blocks or [{"type": "text", "text": history.NOTHING}]
 
 
 def _enforceable(schema: Json) -> Json:
@@ -62,3 +140,66 @@ def _has_open_object(schema: Json) -> bool:
     if not isinstance(schema, dict):
         return False
     return (schema.get("type") == "object" and "properties" not in schema) or _has_open_object(list(schema.values()))
+
+
+class Reader(reading.Reader):
+    def __init__(self, request: Request, listener: reading.Listener) -> None:
+        super().__init__(request, listener)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
+        self._used: dict[str, Json] = {}
+        self._stop: str | None = None
+
+    def take_event(self, event: Json) -> None:
+        match event.get("type"):
+            case "message_start":
+                self._used = {**(event["message"].get("usage") or {}), "output_tokens": None}
+            case "content_block_start":
+                self._take_block(event["index"], event["content_block"])
+            case "content_block_delta" if field := _DELTAS.get(event["delta"]["type"]):
+                self._pieces[event["index"], field].append(event["delta"][field])
+                if field in ("text", "thinking"):
+                    self.show(event["delta"][field], field)
+            case "message_delta":
+                self._stop = event["delta"].get("stop_reason")
+                self._used |= {key: value for key, value in (event.get("usage") or {}).items() if value is not None}
+            case "message_stop":
+                self.whole = self.over = True
+            case "error":
+                raise ErrorInReply(event)
+
+    def take_body(self, body: Json) -> None:
+        self._stop, self._used = body.get("stop_reason"), body.get("usage") or {}
+        for index, block in enumerate(body["content"]):
+            self._take_block(index, block)
+
+    def reply(self) -> Reply:
+        for (index, field), pieces in self._pieces.items():
+            self._blocks[index][field] = (self._blocks[index].get(field) or "") + "".join(pieces)
+        texts, calls, parts = list[str](), list[Any](), list[Json]()
+        for block in self._blocks.values():
+            if block["type"] == "text":
+                texts.append(reading.clean(block["text"]))
+                parts.append({"text": len(texts[-1])})
+            elif block["type"] == "tool_use":
+                calls.append((block.get("id"), block.get("name"), block.get("partial_json") or block.get("input")))
+                parts.append({"call": True})
+            elif block["type"] in _THINKING:
+                parts.append({"kept": block})
+        native: dict[str, Json] = {"parts": parts} if any("kept" in part for part in parts) else {}
+        if native and (start := _start(self.request)) is not None:
+            native["place"] = start + sum(message.size for message in self.request.messages)
+        message = self.message("".join(texts), calls, "messages", **native)
+        return Reply(message, _ENDINGS.get(self._stop, "done"), self._usage())
+
+    def _take_block(self, index: int, block: Json) -> None:
+        self._blocks[index], self.begun = block, True
+        if block["type"] in ("text", "thinking"):
+            self.show(block.get(block["type"]), block["type"])
+
+    def _usage(self) -> Usage | None:
+        used = self._used
+        read, written = used.get("cache_read_input_tokens") or 0, used.get("cache_creation_input_tokens") or 0
+        figures = [used.get("input_tokens"), read, written]
+        total = sum(figure for figure in figures if figure) if all(type(f) is int for f in figures) else None
+        return usage(total, used.get("output_tokens"), read, written)

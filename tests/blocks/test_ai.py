@@ -40,7 +40,8 @@ async def test_openai_gets_only_what_is_set_and_is_charged_its_published_price(a
 
     [call] = standin.calls()
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Go"}]
-    assert call.json == {"model": "gpt-5-mini", "messages": messages, "max_completion_tokens": 4096}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    assert call.json == {"model": "gpt-5-mini", "messages": messages, "max_completion_tokens": 4096, **streamed}
     assert (result, call.headers["authorization"], run.attempt.meter.charged) == (
         {"text": "Hi"},
         "Bearer model-key",
@@ -57,6 +58,7 @@ async def test_anthropic_gets_the_messages_format(ask, standin):
         "max_tokens": 50_000,
         "system": "Be brief",
         "messages": [{"role": "user", "content": "Go"}],
+        "stream": True,
     }
     assert (result, call.headers["authorization"]) == ({"text": "Hi"}, "Bearer model-key")
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, Field
 
 from perdure.api.common import App, Body, BookKeeper, BookReader, Listing, Pages
-from perdure.blocks.catalog.ai import model_name
+from perdure.blocks.models import model_name
 from perdure.graph.model import Name
 from perdure.services.money import prices
 from perdure.store import tables
