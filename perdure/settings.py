@@ -1,5 +1,6 @@
 """What a server or worker process is told through its environment."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -153,6 +154,15 @@ class Settings:
             oidc=Oidc(*values) if (values := _together(env, _OIDC)) else None,
             stripe=Stripe(*values) if (values := _together(env, _STRIPE)) else None,
         )
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PERDURE_CACHE"):
+        return Path(chosen).expanduser().resolve()
+    if os.geteuid() == 0:
+        # PostgreSQL then runs as another user, who could not reach a program below root's home.
+        return Path("/var/cache/perdure")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "perdure"
 
 
 def encrypts_history(env: Mapping[str, str]) -> bool:

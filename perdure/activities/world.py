@@ -11,6 +11,8 @@ from perdure.llm.prices import Price
 from perdure.services.money import prices
 from perdure.services.platform import Platform
 from perdure.services.storage.files import RunFiles
+from perdure.services.storage.kept import RunValues
+from perdure.services.storage.memories import RunMemories
 from perdure.workflows.messages import RunRef
 
 _T = TypeVar("_T")
@@ -27,6 +29,8 @@ def world_of(platform: Platform, confined: Confined, run: RunRef) -> World:
         lambda model: lent(own_price(model)),
         sandbox=platform.settings.sandbox,
         files=_for_blocks(RunFiles(platform, run.workspace, run.id)),
+        store=_for_blocks(RunValues(platform, run.workspace, run.id)),
+        memories=_for_blocks(RunMemories(platform, run.workspace, run.id)),
     )
 
 

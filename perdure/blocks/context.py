@@ -1,11 +1,12 @@
 """A block's only way to the world. One is made for each attempt of a step."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 
@@ -14,9 +15,11 @@ from perdure.blocks.failures import BlockError
 from perdure.blocks.network import Network, Traffic
 from perdure.blocks.providers import Credential, Provider, as_credits
 from perdure.blocks.storage import File as File
-from perdure.blocks.storage import Files
+from perdure.blocks.storage import Files, Memories, Store
 from perdure.graph.values import Json
 from perdure.llm.prices import Price
+
+_T = TypeVar("_T")
 
 
 class WorldError(Exception):
@@ -34,6 +37,8 @@ class World:
     sandbox: bool = False
     """Whether an operator has allowed full Python and shell."""
     files: Files | None = None
+    store: Store | None = None
+    memories: Memories | None = None
 
 
 @dataclass
@@ -60,6 +65,7 @@ class Context:
         self._provider: Provider | None = None
         self._traffic = Traffic()
         self._meter = Meter()
+        self._limit: asyncio.Timeout | None = None
         self._listener: Callable[[str, str], None] | None = None
         self._errands: Any = None
         """For Perdure's own agent blocks: the services that they use."""
@@ -85,7 +91,7 @@ class Context:
         return self._provider.client(self.credential or Credential("", self._provider.name), self.http)
 
     async def read(self, file: File) -> bytes:
-        if (content := await self._world.read_file(file.file)) is None:
+        if (content := await self._patiently(lambda: self._world.read_file(file.file))) is None:
             raise BlockError(
                 f'The file "{file.name}" is not stored in this workspace, or has been deleted.', code="missing-file"
             )
@@ -93,12 +99,41 @@ class Context:
 
     async def write(self, name: str, content: bytes) -> File:
         """Stores a file for this run, within the workspace's quota. It has no path, and replaces nothing."""
-        return await self._files.attach(name, content)
+        return await self._patiently(lambda: self._files.attach(name, content))
+
+    @property
+    def _restartable(self) -> bool:
+        """Whether starting the attempt afresh would repeat no effect and pay for nothing twice."""
+        return not self._traffic.fresh and "http" not in vars(self) and self._meter == Meter()
+
+    async def _patiently(self, call: Callable[[], Awaitable[_T]]) -> _T:
+        """An attempt that has something to lose sits out an outage, and its timeout is moved by as much."""
+        clock = asyncio.get_running_loop().time
+        while True:
+            began = clock()
+            try:
+                return await call()
+            except WorldError:
+                if self._restartable:
+                    raise
+            if self._limit and (deadline := self._limit.when()):
+                self._limit.reschedule(deadline + clock() - began + 1)
+            await asyncio.sleep(1)
 
     @property
     def _files(self) -> Files:
         assert self._world.files is not None
         return self._world.files
+
+    @property
+    def _store(self) -> Store:
+        assert self._world.store is not None
+        return self._world.store
+
+    @property
+    def _memories(self) -> Memories:
+        assert self._world.memories is not None
+        return self._world.memories
 
     async def own_price(self, model: str) -> Price | None:
         """The workspace's own price for a model, as it was when this attempt first asked."""

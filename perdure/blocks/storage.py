@@ -1,15 +1,23 @@
-"""What the platform keeps for blocks, as they see it. A change made under a `key` is made once."""
+"""What the platform keeps for blocks, as they see it. Of the changes with one `once`, only the first is made."""
 
+import asyncio
 import re
 import unicodedata
-from typing import Annotated, Protocol
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
+from uuid import UUID
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic_core import to_json
 
+from perdure.blocks.failures import BlockError
 from perdure.graph.explain import mistake
-from perdure.graph.values import shown
+from perdure.graph.values import Json, shown
 
 MAX_PATH = 500
+
+MemoryScope: TypeAlias = Literal["user", "graph", "run"]
+KeyScope: TypeAlias = Literal["user", "graph", "run", "workspace"]
 
 _UNFIT = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffd]")
 
@@ -56,5 +64,64 @@ class Files(Protocol):
     async def attach(self, name: str, content: bytes) -> File: ...
     async def find(self, path: str) -> WorkspaceFile | None: ...
     async def listing(self, prefix: str, after: str, limit: int) -> list[WorkspaceFile]: ...
-    async def put(self, key: str, path: str, content: bytes, overwrite: bool) -> File: ...
-    async def delete(self, key: str, path: str) -> bool: ...
+    async def put(self, once: str, path: str, content: bytes, overwrite: bool) -> File: ...
+    async def delete(self, once: str, path: str) -> bool: ...
+
+
+class Store(Protocol):
+    async def get(self, scope: KeyScope, key: str) -> list[Json]:
+        """The value alone in a list, or an empty list."""
+
+    async def set(self, once: str, scope: KeyScope, key: str, value: Json, ttl: float | None, overwrite: bool) -> bool:
+        """Whether it was set."""
+
+    async def delete(self, once: str, scope: KeyScope, key: str) -> bool: ...
+
+
+class Recalled(BaseModel):
+    id: str
+    text: str
+    tags: list[str]
+    data: Any
+    created_at: str
+
+
+class Match(Recalled):
+    similarity: float | None = Field(default=None, description="From -1 to 1; null if it was found by its words.")
+
+
+@dataclass(frozen=True)
+class Embedding:
+    model: str
+    vector: list[float]
+
+
+class Memories(Protocol):
+    async def check_vectors(self) -> None: ...
+    async def add(
+        self, once: str, scope: MemoryScope, sentence: str, tags: list[str], data: Json, embedding: Embedding | None
+    ) -> str: ...
+    async def search(
+        self, scope: MemoryScope, tags: list[str], query: str, embedding: Embedding | None, limit: int
+    ) -> tuple[list[Match], int]:
+        """The best matches, and how many memories could be searched only by their words."""
+
+    async def listing(
+        self, scope: MemoryScope, tags: list[str], cursor: str | None, limit: int
+    ) -> tuple[list[Recalled], str | None]: ...
+    async def forget(self, once: str, scope: MemoryScope, tags: list[str], one: UUID | None) -> int: ...
+
+
+def _fit_tag(tag: str) -> str:
+    if not 0 < len(tag) <= 200 or "\0" in tag:
+        raise mistake(f"{shown(tag)} cannot be a tag.", "Use from 1 to 200 characters, none of them NUL.")
+    return tag
+
+
+Tags = Annotated[list[Annotated[str, AfterValidator(_fit_tag)]], Field(max_length=20)]
+
+
+async def check_size(pin: str, value: Json, most: int) -> None:
+    if (size := len(await asyncio.to_thread(to_json, value))) > most:
+        message = f'The input "{pin}" has {size:,} bytes, past the limit of {most:,}. Keep it in a file instead.'
+        raise BlockError(message, code="too-large")

@@ -10,15 +10,7 @@ from pathlib import Path
 
 from perdure.errors import Unavailable
 from perdure.local.pins import PINS, VERSIONS
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PERDURE_CACHE"):
-        return Path(chosen).expanduser().resolve()
-    if os.geteuid() == 0:
-        # PostgreSQL then runs as another user, who could not reach a program below root's home.
-        return Path("/var/cache/perdure")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "perdure"
+from perdure.settings import cache_folder
 
 
 def is_whole(folder: Path) -> bool:

@@ -23,9 +23,10 @@ from perdure.graph.explain import listed
 from perdure.graph.plan import ERROR, INPUTS, Plan
 from perdure.services.encryption import Cipher
 from perdure.services.plans import Plans
-from perdure.settings import Settings
+from perdure.settings import S3, Settings
 from perdure.store.database import SCHEMA_VERSION, Database
 from perdure.store.history_keys import HistoryKeys
+from perdure.store.objects import Objects
 from perdure.store.tables import Outbox, Run
 from perdure.store.vault import Vault
 from perdure.store.vault_policy import HISTORY_KEY
@@ -61,6 +62,8 @@ async def examine(settings: Settings) -> list[Finding]:
             findings += await _live_runs(database, await _client(settings), cipher)
         if settings.encrypt_history:
             findings.append(await _attempt("history", _history_key(keys)))
+        if settings.files.s3:
+            findings.append(await _attempt("s3", _bucket(settings.files.s3)))
         return findings
     finally:
         await session.close()
@@ -84,6 +87,11 @@ async def _schema(database: Database) -> str:
 async def _vault(session: VaultSession) -> str:
     await Vault(session).check()
     return f"unsealed, and takes {await session.describe()}"
+
+
+async def _bucket(s3: S3) -> str:
+    await Objects(s3).check(s3.bucket)
+    return f"the bucket {s3.bucket} answers"
 
 
 async def _history_key(keys: HistoryKeys) -> str:

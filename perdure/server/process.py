@@ -14,6 +14,7 @@ from perdure.activities.worker import Activities
 from perdure.errors import Unavailable
 from perdure.server.connect import connected
 from perdure.services.platform import Platform
+from perdure.services.storage import sweeping
 from perdure.settings import Settings
 
 
@@ -33,6 +34,7 @@ async def _serve(settings: Settings, address: tuple[str, int] | None, worker: bo
         listener = _listen(*address) if address else None
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(platform.relay.sweep()), group.create_task(platform.vault.session.keep())]
+            chores.append(group.create_task(sweeping.sweep(platform)))
             parts = [group.create_task(_work(platform, stop))] if worker else []
             if listener:
                 chores.append(group.create_task(platform.notices.listen()))

@@ -29,12 +29,12 @@ class BenchFiles:
             :limit
         ]
 
-    async def put(self, key, path, content, overwrite):
+    async def put(self, once, path, content, overwrite):
         file = await self.attach(path.rpartition("/")[2], content)
         self.paths[path] = file.file
         return file
 
-    async def delete(self, key, path):
+    async def delete(self, once, path):
         return self.paths.pop(path, None) is not None
 
 

@@ -23,6 +23,9 @@ FOR_OPERATORS = re.compile(r"/(workspaces|tiers|users|me/sign-in-link)")
 FOR_VIEWERS = {"/codec/decode", "/codec/encode"}
 NOT_FOR_VIEWERS = {"/audit", "/invitations"}
 NAME = "only-adas"
+KEEP = graph(
+    "nodes: {a: {block: memory.add, with: {text: $name}}, b: {block: store.seen, with: {key: $name}}}", name=NAME
+)
 
 
 @pytest.fixture
@@ -33,7 +36,12 @@ def names(ada):
     ada.put("/prices", {"model": f"openai/{NAME}", "input": 1, "output": 1})
     ada.put("/block-prices", {"block": "acme.poll", "run": 1})
     ada.post("/credits/grants", {"credits": 1, "note": NAME})
+    file = ada.send("PUT", f"/files/{NAME}", NAME.encode())
+    ada.run(KEEP)
     return {
+        "path": NAME,
+        "file": file["file"],
+        "memory_id": ada.get("/memories")["items"][0]["id"],
         "run_id": run["id"],
         "approval_id": ada.pending(run)[0]["id"],
         "invitation_id": ada.post("/invitations", {"name": f"{NAME}-guest"})["id"],
@@ -50,6 +58,7 @@ def test_every_route_needs_a_key_and_the_role_and_hides_other_workspaces(stack, 
     absent = {
         key: str(uuid4()) if key.endswith("_id") else value.replace(NAME, "nobodys") for key, value in names.items()
     }
+    absent["file"] = "0" * 64
     document = httpx2.get(f"{ada.url}/openapi.json", trust_env=False).json()
     routes = [(method.upper(), path[len(app.PREFIX) :]) for path, item in document["paths"].items() for method in item]
     assert len(routes) > 55

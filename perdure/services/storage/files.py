@@ -1,28 +1,99 @@
 """A workspace's files: paths that name contents. People and runs change them in the same way."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from uuid import UUID
 
 from pydantic_core import PydanticCustomError
+from sqlalchemy import func, update
 from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from perdure.blocks.storage import File, WorkspaceFile, clean_path
-from perdure.errors import Conflict, Invalid
+from perdure.blocks.storage import File, WorkspaceFile, clean_path, clean_prefix
+from perdure.errors import Conflict, Invalid, NotFound
 from perdure.graph.values import Json
 from perdure.services import audit, runs
 from perdure.services.access import Caller
+from perdure.services.people import workspaces
 from perdure.services.platform import Platform
 from perdure.store import contents, receipts
-from perdure.store.contents import Staged
+from perdure.store.contents import Staged, Usage
 from perdure.store.database import Session
-from perdure.store.tables import NamedFile, now
+from perdure.store.pages import Page, Paging, page
+from perdure.store.tables import Content, FileQuota, NamedFile, now
 
 
 def view(row: NamedFile) -> WorkspaceFile:
     name = row.path.rpartition("/")[2]
     return WorkspaceFile(file=row.ref, name=name, size=row.size, path=row.path, updated_at=row.updated_at.isoformat())
+
+
+async def listing(platform: Platform, workspace: UUID, prefix: str, paging: Paging) -> Page[NamedFile]:
+    async with platform.database.transaction() as session:
+        return await page(session, _under(workspace, checked(prefix, clean_prefix)), paging, NamedFile.path)
+
+
+async def put(platform: Platform, caller: Caller, path: str, content: bytes) -> WorkspaceFile:
+    staged = await platform.contents.stage(caller.workspace, content, path := checked(path))
+    async with platform.database.transaction() as session:
+        return await _put(platform, session, caller, path, staged, overwrite=True, run=None)
+
+
+async def read(platform: Platform, workspace: UUID, path: str) -> bytes:
+    ref = None
+    while True:  # The file may be replaced between looking up its path and reading its content.
+        async with platform.database.transaction() as session:
+            if (row := await session.get(NamedFile, (workspace, checked(path)))) is None:
+                raise NotFound("file", path)
+        if (found := await platform.contents.read(workspace, row.ref)) is not None:
+            return found
+        if ref == (ref := row.ref):
+            raise Conflict(f'The content of "{path}" is gone from S3, or was changed there.', code="missing-file")
+
+
+async def content(platform: Platform, workspace: UUID, ref: str) -> bytes:
+    if (found := await platform.contents.read(workspace, ref)) is None:
+        raise NotFound("file", ref)
+    return found
+
+
+async def delete(platform: Platform, caller: Caller, path: str) -> None:
+    async with platform.database.transaction() as session:
+        if not await _delete(session, caller, checked(path), None):
+            raise NotFound("file", path)
+
+
+async def usage(platform: Platform, workspace: UUID) -> Usage:
+    async with platform.database.transaction() as session:
+        return await platform.contents.usage(session, workspace)
+
+
+async def prune(platform: Platform, caller: Caller, age: float) -> tuple[int, int]:
+    """Gives the bytes and the files that were freed."""
+    old = col(Content.attached_at) <= func.statement_timestamp() - timedelta(seconds=age)
+    unused = update(Content).where(col(Content.workspace_id) == caller.workspace, old, ~contents.IN_USE)
+    async with platform.database.transaction() as session:
+        await contents.lock(session, caller.workspace)
+        before = await platform.contents.usage(session, caller.workspace)
+        await session.exec(unused.values(attached_at=None, dropped=True))
+        await contents.collect(session, caller.workspace)
+        after = await platform.contents.usage(session, caller.workspace)
+        size, count = before.size - after.size, before.count - after.count
+        audit.record(session, caller, "file.pruned", f"{count} files", size=size)
+    return size, count
+
+
+async def set_quota(platform: Platform, caller: Caller, name: str, limits: dict[str, int | None]) -> Usage:
+    async with platform.database.transaction() as session:
+        workspace = (await workspaces.named(session, name)).id
+        if limits:
+            await contents.lock(session, workspace)
+            row = await session.get(FileQuota, workspace) or FileQuota(workspace_id=workspace)
+            session.add(row.sqlmodel_update(limits))
+            audit.record(session, replace(caller, workspace=workspace), "workspace.changed", name, file_quota=limits)
+            await session.flush()
+        return await platform.contents.usage(session, workspace)
 
 
 def _under(workspace: UUID, prefix: str) -> SelectOfScalar[NamedFile]:
@@ -86,7 +157,7 @@ class RunFiles:
         later = _under(self.workspace, prefix).where(NamedFile.path > after)
         return await self._lent(later.order_by(col(NamedFile.path)).limit(limit))
 
-    async def put(self, key: str, path: str, content: bytes, overwrite: bool) -> File:
+    async def put(self, once: str, path: str, content: bytes, overwrite: bool) -> File:
         staged, by = await self.platform.contents.stage(self.workspace, content, path), await self._starter()
 
         async def change(session: Session) -> Json:
@@ -94,11 +165,11 @@ class RunFiles:
             await contents.lend(session, self.workspace, self.run, [staged.ref])
             return file.model_dump()
 
-        return File(**await self._once(key, change))
+        return File(**await self._once(once, change))
 
-    async def delete(self, key: str, path: str) -> bool:
+    async def delete(self, once: str, path: str) -> bool:
         by = await self._starter()
-        return bool(await self._once(key, lambda session: _delete(session, by, path, self.run)))
+        return bool(await self._once(once, lambda session: _delete(session, by, path, self.run)))
 
     async def _lent(self, query: SelectOfScalar[NamedFile]) -> list[WorkspaceFile]:
         async with self.platform.database.transaction() as session:
