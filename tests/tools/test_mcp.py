@@ -175,6 +175,19 @@ async def test_without_a_credential_a_redirect_within_the_server_is_followed(run
     assert (await run("mcp.call", url=server.url + "/", **ADD))["data"] == {"sum": 3}
 
 
+async def test_binary_content_becomes_files(run, host):
+    credential = Credential("shop", "mcp", SECRET, host().url)
+
+    result = await run("mcp.call", credential=credential, tool="label", arguments={"note": f"For {SECRET}"})
+
+    assert result["text"] == "Printed."
+    assert {file["name"]: run.files[file["file"]] for file in result["files"]} == {
+        "label.png": b"\x89PNG\xff",
+        "2-label.png": b"\x89PNG\xff",
+        "7.pdf": b"For [secret]",
+    }
+
+
 async def test_a_program_that_fails_says_why_without_its_secret(run, capfd):
     missing = await failure(run("mcp.call", credential=Credential("shop", "mcp", command=["/no/such/server"]), **ADD))
     crashed = await failure(run("mcp.call", credential=PROGRAM, tool="crash"))

@@ -75,7 +75,7 @@ class Call(Block, id="mcp.call", effect="once", provider=any_server, sensitive=T
         answer = await (await _server(args, ctx)).call(args.tool, args.arguments)
         yield "text", answer.text
         yield "data", answer.data
-        yield "files", [await ctx.write(name, content) for name, content in answer.files]  # type: ignore[attr-defined, unused-ignore]
+        yield "files", [await ctx.write(name, content) for name, content in answer.files]
 
 
 async def _server(args: ServerInput, ctx: Context) -> "Server":
