@@ -12,6 +12,7 @@ from mcp.server import Server
 from perdure import BlockError, Credential, TryAgain, Uncertain
 from perdure.blocks.network import Network
 from perdure.blocks.tools import mcp_client
+from tests.support.authority import CLIENT, CLIENT_SECRET, Authority
 from tests.support.stack import eventually, graph, unique
 from tests.support.standin import Reply
 
@@ -281,3 +282,20 @@ def test_a_run_retries_only_what_is_safe(ada, host):
         "tool-error",
         1,
     )
+
+
+def test_a_refused_oauth_token_is_refreshed(ada, host):
+    server = host()
+    server.faults["tools/call"] = [(401, {})]
+    with closing(Authority()) as service:
+        service.refresh_token = "the-first-refresh-token"
+        urls = {"authorize_url": f"{service.url}/authorize", "token_url": f"{service.url}/token"}
+        oauth = {"client_id": CLIENT, "client_secret": CLIENT_SECRET, "refresh_token": service.refresh_token, **urls}
+        ada.put("/credentials/shop", {"provider": "mcp", "base_url": server.url, "oauth": oauth})
+        run = ada.run(
+            graph("nodes: {me: {block: mcp.call, credential: shop, with: {tool: whoami}, retry: {delay: 10ms}}}")
+        )
+
+    assert run["status"] == "completed"
+    assert [sent["authorization"] for sent in server.sent("tools/call")] == [f"Bearer {t}" for t in service.issued[::2]]
+    assert service.grants == ["refresh_token"] * 2
