@@ -13,6 +13,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--record-histories", action="store_true", help="Store marked tests' histories that are not stored yet."
     )
+    parser.addoption("--real-model", action="store_true", help="Run only the tests against a real local model.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    real = collection_path.parent.name == "real_model"
+    return True if collection_path.name.startswith("test_") and real != config.getoption("--real-model") else None
 
 
 @pytest.fixture(scope="session")

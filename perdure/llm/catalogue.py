@@ -55,7 +55,7 @@ _ROWS = {
     r"openai/gpt-5\.1": Traits(128_000, 272_000, stop=False, efforts=("none", *_THREE)),
     r"openai/gpt-5\.(2|4-mini|4-nano)": Traits(128_000, 272_000, stop=False, efforts=("none", *_THREE, "xhigh")),
     r"openai/gpt-5\.[45]": Traits(128_000, stop=False, efforts=("none", *_THREE, "xhigh")),
-    r"openai/gpt-5\.6-(sol|terra|luna)": Traits(128_000),
+    r"openai/gpt-5\.6-(sol|terra|luna)": Traits(128_000, efforts=("none", *_THREE, "xhigh", "max")),
     r"openai/(gpt-6\.3-astra|gpt-6-luna)": Traits(stop=False),
     r"anthropic/claude-3-(haiku|opus)": Traits(4096, efforts=("none",), schemas=False),
     r"anthropic/claude-3-5-(haiku|sonnet)": Traits(8192, efforts=("none",), schemas=False),
@@ -66,18 +66,17 @@ _ROWS = {
     r"anthropic/claude-(sonnet|opus)-4-6": Traits(128_000, efforts=("none", "minimal", *_THREE, "max")),
     r"anthropic/claude-(opus-4-[78]|opus-5|sonnet-5)": Traits(128_000, sampling=False),
     r"anthropic/claude-(fable|mythos)-5": Traits(128_000, sampling=False, efforts=_ALWAYS),
-    r"anthropic/claude-((fable|mythos)-5-[12]|opus-5-[56])": Traits(
+    r"anthropic/claude-((fable|mythos)-5-1|opus-5-5)": Traits(
         128_000, sampling=False, efforts=_ALWAYS, binds_thinking=True
     ),
-    r"anthropic/claude-sonnet-5-[56]": Traits(
-        128_000, sampling=False, thinking_off="between_tools", binds_thinking=True
-    ),
+    r"anthropic/claude-sonnet-5-5": Traits(128_000, sampling=False, thinking_off="between_tools", binds_thinking=True),
     r"anthropic/claude-haiku-5-5": Traits(128_000, sampling=False, binds_thinking=True),
+    r"anthropic/claude-((fable|mythos)-5-2|(opus|sonnet)-5-6)": Traits(sampling=False, binds_thinking=True),
 }
 _SNAPSHOT = r"(-latest|-\d{4}|-\d{8}|-\d{4}-\d\d-\d\d)?"
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def traits_of(model: str) -> Traits:
     return next((traits for names, traits in _ROWS.items() if re.fullmatch(names + _SNAPSHOT, model)), Traits())
 

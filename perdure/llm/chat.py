@@ -6,7 +6,7 @@ from typing import Any
 from perdure.graph.values import Json
 from perdure.llm import history, reading
 from perdure.llm.catalogue import traits_of
-from perdure.llm.exchange import Ending, ErrorInReply, Image, Message, Reply, Request, Usage, usage
+from perdure.llm.exchange import Ending, ErrorInReply, Image, Message, Reply, Request, UnreadableReply, Usage, usage
 
 PATH = "/chat/completions"
 
@@ -129,6 +129,8 @@ class Reader(reading.Reader):
         self._take(body["choices"][0], body["choices"][0]["message"], streamed=False)
 
     def take_done(self) -> None:
+        if not (self.begun or self.whole):
+            raise UnreadableReply
         self.whole = self.over = True  # Not every server gives a finish_reason.
 
     def reply(self) -> Reply:

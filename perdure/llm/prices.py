@@ -4,13 +4,14 @@ The first call loads the price list, so call these in a thread.
 """
 
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from perdure.llm.catalogue import traits_of
 from perdure.llm.exchange import IMAGE_TOKENS, Request, Usage
-from perdure.llm.providers import provider_of
+from perdure.llm.providers import PROVIDERS, provider_of
 
 if TYPE_CHECKING:
     from genai_prices import types
@@ -38,7 +39,7 @@ class Limits:
     max_output: int | None
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def published(model: str) -> "tuple[types.Provider, types.ModelInfo] | None":
     if (provider := provider_of(model)) is None or provider.price_list is None:
         return None
@@ -48,6 +49,27 @@ def published(model: str) -> "tuple[types.Provider, types.ModelInfo] | None":
         return get_snapshot().find_provider_model(model.partition("/")[2], None, provider.price_list, None)
     except LookupError:
         return None
+
+
+def published_models() -> list[str]:
+    from genai_prices.data_snapshot import get_snapshot
+
+    ours = {provider.price_list: name for name, provider in PROVIDERS.items()}
+    lists = [found for found in get_snapshot().providers if found.id in ours]
+    current = [(found, model) for found in lists for model in found.models if not model.deprecated]
+    return [f"{ours[found.id]}/{model.id}" for found, model in current if model.is_match(model.id)]
+
+
+def listed_price(model: str) -> Price | None:
+    """For showing: today's price of a short context."""
+    if model.startswith("ollama/"):
+        return Price(Decimal(0), Decimal(0))
+    if (found := published(model)) is None:
+        return None
+    today = found[1].get_prices(datetime.now(UTC))
+    tiered = [getattr(today, f"{part}_mtok", None) for part in ("input", "output", "cache_read", "cache_write")]
+    read, written, cache_read, cache_write = (getattr(price, "base", price) for price in tiered)
+    return Price(read or Decimal(0), written or Decimal(0), cache_read, cache_write)
 
 
 def limits(model: str, own: Price | None) -> Limits:

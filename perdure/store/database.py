@@ -16,7 +16,7 @@ from perdure.errors import Invalid, Unavailable
 
 Session: TypeAlias = AsyncSession
 
-SCHEMA_VERSION = "0004"
+SCHEMA_VERSION = "0005"
 _MIGRATION_LOCK = 0x7065_7264
 _PASSING_STATES = ("08", "40", "53", "57")  # Connection, rolled back, out of resources, shutting down.
 

@@ -39,7 +39,16 @@ async def of_model(database: Database, workspace: UUID, model: str) -> prices.Pr
     query = _in_force(Price, Price.model, workspace).where(Price.model == model)
     async with database.transaction() as session:
         row = (await session.exec(query)).first()
-    return prices.Price(row.input, row.output) if row else None
+    return _price(row) if row else None
+
+
+async def of_models(database: Database, workspace: UUID) -> dict[str, prices.Price]:
+    async with database.transaction() as session:
+        return {row.model: _price(row) for row in await session.exec(_in_force(Price, Price.model, workspace))}
+
+
+def _price(row: Price) -> prices.Price:
+    return prices.Price(row.input, row.output, row.cache_read, row.cache_write, row.context_window, row.max_output)
 
 
 async def listing(database: Database, table: type[_Table], workspace: UUID, paging: Paging) -> Page[_Table]:
@@ -47,13 +56,13 @@ async def listing(database: Database, table: type[_Table], workspace: UUID, pagi
         return await page(session, _in_force(table, _subject(table), workspace), paging, _subject(table))
 
 
-async def put(platform: Platform, by: Caller, table: type[_Table], name: str, amounts: dict[str, float]) -> None:
+async def put(platform: Platform, by: Caller, table: type[_Table], name: str, amounts: dict[str, Any]) -> None:
     if table is BlockPrice:
         if (block := platform.registry.blocks.get(name)) is None:
             raise Invalid(f'There is no block "{name}". {suggest(name, sorted(platform.registry), "The blocks are")}')
         if block.effect == "pure":
             raise Invalid(f"{name} is pure, and so is always free.")
-    values = {part: Decimal(str(amount)) for part, amount in amounts.items()}
+    values = {part: Decimal(str(amount)) if isinstance(amount, float) else amount for part, amount in amounts.items()}
     row = insert(table).values(workspace_id=by.workspace, **{_subject(table).key: name}, **values)
     async with platform.database.transaction() as session:
         await session.exec(row.on_conflict_do_update(index_elements=["workspace_id", _subject(table)], set_=values))

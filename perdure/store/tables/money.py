@@ -16,6 +16,10 @@ class Price(SQLModel, table=True):
     model: str = Field(primary_key=True)
     input: Decimal = Field(sa_type=Numeric)
     output: Decimal = Field(sa_type=Numeric)
+    cache_read: Decimal | None = Field(default=None, sa_type=Numeric)
+    cache_write: Decimal | None = Field(default=None, sa_type=Numeric)
+    context_window: int | None = None
+    max_output: int | None = None
 
 
 class BlockPrice(SQLModel, table=True):
