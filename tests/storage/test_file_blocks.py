@@ -5,7 +5,7 @@ import pytest
 from perdure import BlockError
 from tests.support.stack import graph
 
-TEXT = "Zoë paid €5\r\nfor the café’s 🍵\n"
+TEXT = "Zoë paid\0 €5\r\nfor the café’s 🍵\n"
 NOT_PATHS = ["", ".", "..", "../a", "a/../../b", "a/./b", "/etc/passwd", "a//b", "a/", "..\\a", "C:/a", "a/.. /b", "a\0", "a\nb", "a\u202egpj.exe", "a" * 501]  # fmt: skip
 
 
@@ -24,6 +24,12 @@ async def test_text_is_read_whole_in_pieces_whatever_its_encoding(run, encoding)
 
     assert "".join(piece["text"] for piece in pieces) == text
     assert {piece["length"] for piece in pieces} == {len(text)}
+
+
+async def test_an_empty_file_and_an_offset_past_the_end_give_no_characters(run):
+    for content in (b"", b"ab"):
+        await stored(run, content)
+        assert (await run("files.read", path="a.txt", offset=5))["text"] == ""
 
 
 async def test_an_encoding_that_cannot_be_told_is_asked_for(run):

@@ -82,7 +82,9 @@ class ReadFile(Block, id="files.read", effect="repeatable"):
 def _text(content: bytes, encoding: str | None) -> str | None:
     if content.startswith(_BINARY_MARKS):
         return None
-    if not encoding and unicode_encoding(content).startswith("utf-8") and b"\0" in content[:8000]:
+    # Text may have a stray NUL or two. Of compressed bytes, one in ten is a control character.
+    controls = len(re.findall(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]", head := content[:8000]))
+    if not encoding and unicode_encoding(content).startswith("utf-8") and controls > max(2, len(head) / 20):
         return None
     return _decoded(content, encoding).removeprefix("\ufeff")
 
