@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -107,18 +108,22 @@ class Context:
         return not self._traffic.fresh and "http" not in vars(self) and self._meter == Meter()
 
     async def _patiently(self, call: Callable[[], Awaitable[_T]]) -> _T:
-        """An attempt that has something to lose sits out an outage, and its timeout is moved by as much."""
-        clock = asyncio.get_running_loop().time
-        while True:
-            began = clock()
-            try:
-                return await call()
-            except WorldError:
-                if self._restartable:
-                    raise
-            if self._limit and (deadline := self._limit.when()):
-                self._limit.reschedule(deadline + clock() - began + 1)
-            await asyncio.sleep(1)
+        """An attempt that has something to lose sits out an outage, and the time of its timeout stands still."""
+        if self._restartable:
+            return await call()
+        clock, limit, left = asyncio.get_running_loop().time, self._limit, None
+        if limit and not limit.expired() and (deadline := limit.when()):
+            left = deadline - clock()
+            limit.reschedule(None)
+        try:
+            while True:
+                with suppress(WorldError):
+                    return await call()
+                await asyncio.sleep(1)
+        finally:
+            if limit and left is not None:
+                with suppress(RuntimeError):  # The attempt has ended already.
+                    limit.reschedule(clock() + left)
 
     @property
     def _files(self) -> Files:
