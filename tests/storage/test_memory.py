@@ -165,3 +165,9 @@ async def test_a_database_that_refuses_pgvector_migrates_and_says_what_is_missin
 async def test_what_cannot_be_remembered_is_refused_by_name(run, given):
     with pytest.raises(BlockError, match=f'"{next(iter(given))}'):
         await run("memory.add", **{"text": "a"} | given)
+
+
+def test_the_blocks_are_usable_without_a_credential(ada):
+    usable = {block["id"]: block["usable"] for block in ada.items("/blocks")}
+
+    assert (usable["memory.add"], usable["memory.search"], usable["ai.embed"]) == (True, True, False)

@@ -1,6 +1,7 @@
 """Blocks that remember texts, and find them again by their words or their meaning."""
 
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Self
 from uuid import UUID
@@ -11,6 +12,7 @@ from perdure.blocks import local_embeddings, models
 from perdure.blocks.block import Block, BlockInput, BlockOutput, Branch, Outputs
 from perdure.blocks.context import Context
 from perdure.blocks.failures import BlockError
+from perdure.blocks.providers import Provider
 from perdure.blocks.storage import Embedding, Match, MemoryScope, Recalled, Tags, check_size
 from perdure.graph.explain import mistake
 from perdure.graph.values import Json, shown
@@ -71,7 +73,14 @@ async def _embedding(model: str | None, text: str, ctx: Context) -> Embedding | 
     return Embedding(model, [part / length for part in vector])
 
 
-class AddMemory(models.ModelBlock, id="memory.add", effect="repeatable"):
+class _MayEmbed(models.ModelBlock):
+    @classmethod
+    def providers(cls) -> Sequence[Provider]:
+        """With one that needs nothing, since these blocks work without a credential."""
+        return [*super().providers(), Provider("local")]
+
+
+class AddMemory(_MayEmbed, id="memory.add", effect="repeatable"):
     """Remember a text."""
 
     class Input(_Scoped):
@@ -93,7 +102,7 @@ class AddMemory(models.ModelBlock, id="memory.add", effect="repeatable"):
         yield "id", await ctx._patiently(lambda: add(once, args.scope, args.text, args.tags, args.data, embedding))
 
 
-class SearchMemories(models.ModelBlock, id="memory.search", effect="repeatable"):
+class SearchMemories(_MayEmbed, id="memory.search", effect="repeatable"):
     """Find the memories that best match a query.
 
     Those that were added with the same `model` are compared by meaning, and all others by their words.
