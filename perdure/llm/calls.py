@@ -1,7 +1,7 @@
 """Sends one request to a model. Nothing is retried here, and failures of HTTP surface as httpx2's own errors.
 
 The SDKs sign, version and send each request, but are handed its body as bytes and give back the raw response: their
-typed methods take a second over a long history, and cannot read plain JSON where they asked for a stream.
+typed methods are slow over a long history, and cannot read plain JSON where they asked for a stream.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from pydantic_core import to_json
 
 from perdure.graph.values import Json
 from perdure.llm.exchange import BrokenStream, Endpoint, ErrorInReply, Oversized, Reply, Request, UnreadableReply
+from perdure.llm.history import Encoded
 from perdure.llm.providers import PROVIDERS
 from perdure.llm.reading import Listener, Reader
 
@@ -70,7 +71,7 @@ async def post(
     make = sdk.AsyncAnthropic if sdk.__name__ == "anthropic" else sdk.AsyncOpenAI
     key = endpoint.api_key or "none"
     client = make(api_key=key, base_url=endpoint.base_url, max_retries=0, timeout=None, http_client=http)
-    content = to_json({name: value for name, value in body.items() if value is not None}, inf_nan_mode="null")
+    content = _encoded(body)
     http.event_hooks["response"].append(_raise_for_status)
     try:
         async with aclosing(await client.post(path, cast_to=httpx2.Response, content=content, stream=True)) as response:
@@ -79,6 +80,19 @@ async def post(
         raise error.__cause__ or error from None
     finally:
         http.event_hooks["response"].remove(_raise_for_status)
+
+
+def _encoded(body: dict[str, Json]) -> bytes:
+    members: list[bytes] = []  # Joined once, since each copy of a long history takes a millisecond.
+    for name, value in body.items():
+        if isinstance(value, Encoded) and value:
+            members += [b'"%s":[%s' % (name.encode(), value[0]), *value[1:]]
+            members[-1] += b"]"
+        elif value is not None:
+            members.append(b'"%s":%s' % (name.encode(), to_json(value)))
+    members[0] = b"{" + members[0]
+    members[-1] += b"}"
+    return b",".join(members)
 
 
 async def _raise_for_status(response: httpx2.Response) -> None:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
+from pydantic_core import to_json
+
 from perdure.graph.values import Json
 from perdure.llm import history, reading
 from perdure.llm.catalogue import traits_of
@@ -30,7 +32,7 @@ def body(request: Request) -> dict[str, Any]:
     ]
     return {
         "model": request.name,
-        "messages": [{"role": "system", "content": system}] * bool(system) + _messages(request, openai),
+        "messages": _messages(request, system, openai),
         "max_completion_tokens" if openai else "max_tokens": request.max_tokens,
         "response_format": shape and {"type": "json_schema", "json_schema": shape},
         "tools": [{"type": "function", "function": tool} for tool in tools] or None,
@@ -66,24 +68,32 @@ def _is_strict(schema: Json) -> bool:
     return _is_strict(schema.get("items")) if schema.get("type") == "array" else isinstance(schema.get("type"), str)
 
 
-def _messages(request: Request, openai: bool) -> list[Json]:
-    ids = history.CallIds(40) if openai else None  # Other servers may keep state in an id.
-    sent: list[Json] = []
+def _messages(request: Request, system: str, openai: bool) -> history.Encoded:
+    way, sent = (
+        f"chat {request.model}",
+        history.Encoded([to_json({"role": "system", "content": system})] * bool(system)),
+    )
     images: list[Image] = []  # A tool's message cannot hold any, so they follow the results of its turn.
-    for message in request.messages:
+    # Other servers may keep state in an id.
+    for message in history.with_fit_ids(request.messages, 40) if openai else request.messages:
         if message.role == "tool":
-            id = ids.of_result(message) if ids else message.call_id
-            sent.append({"role": "tool", "tool_call_id": id, "content": message.text or history.NOTHING})
             images += message.images
-            continue
-        if images:
-            sent.append(_user(Message("user", images=images)))
+        elif images:
+            sent.append(to_json(_user(Message("user", images=images))))
             images = []
-        if message.role == "user":
-            sent.append(_user(message))
-        elif history.said(message):
-            sent.append(_assistant(message, history.native_of(message, request, "chat"), ids))
-    return [*sent, _user(Message("user", images=images))] if images else sent
+        if encoded := message.encodings.get(way) or history.encode(message, way, _items(message, request)):
+            sent.append(encoded)
+    if images:
+        sent.append(to_json(_user(Message("user", images=images))))
+    return sent
+
+
+def _items(message: Message, request: Request) -> list[Json]:
+    if message.role == "tool":
+        return [{"role": "tool", "tool_call_id": message.call_id, "content": message.text or history.NOTHING}]
+    if message.role == "user":
+        return [_user(message)]
+    return [_assistant(message, history.native_of(message, request, "chat"))] if history.said(message) else []
 
 
 def _user(message: Message) -> Json:
@@ -93,12 +103,12 @@ def _user(message: Message) -> Json:
     return {"role": "user", "content": parts + [{"type": "text", "text": message.text}] * bool(message.text)}
 
 
-def _assistant(message: Message, native: dict[str, Json], ids: history.CallIds | None) -> Json:
+def _assistant(message: Message, native: dict[str, Json]) -> Json:
     sent: dict[str, Json] = {"role": "assistant", "content": message.text or None, **native.get("fields", {})}
     if message.calls:
         sent["tool_calls"] = [
             {
-                "id": ids.of_call(call) if ids else call.id,
+                "id": call.id,
                 "type": "function",
                 "function": {"name": history.name_of(call), "arguments": history.arguments_of(call)},
             }

@@ -55,7 +55,7 @@ class Image:
     media_type: str
     data: bytes = field(repr=False)
 
-    @cached_property
+    @property
     def base64(self) -> str:
         return base64.b64encode(self.data).decode()
 
@@ -86,6 +86,11 @@ class Message:
         if self.call_id:
             size += _CALL_TOKENS + len(self.call_id)
         return size + len(to_json(self.native)) if self.native else size
+
+    @cached_property
+    def encodings(self) -> dict[str, bytes]:
+        """As it was last sent, so that each turn of a long history encodes only what is new."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Makes any history one that providers take: what a model once wrote must never get a later request refused."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -35,23 +36,36 @@ def arguments_of(call: ToolCall) -> str:
     return to_json(input_of(call)).decode() if call.parsed is None else call.arguments
 
 
-class CallIds:
+def with_fit_ids(messages: Sequence[Message], longest: int) -> Sequence[Message]:
     """Replaces the ids that a provider refuses: odd ones of another provider, and those that were used before."""
+    ids = [call.id for message in messages for call in message.calls]
+    if not ids or (len(set(ids)) == len(ids) and max(map(len, ids)) <= longest and all(map(_plain, ids))):
+        return messages
+    used, latest, fit = set[str](), dict[str, str](), []
+    for message in messages:
+        calls = []
+        for call in message.calls:
+            id, number = call.id, len(used)
+            while id in used or len(id) > longest or not _plain(id):
+                id, number = f"call_{number}", number + 1
+            used.add(id)
+            latest[call.id] = id
+            calls.append(replace(call, id=id))
+        answered = latest.get(message.call_id, message.call_id)
+        same = answered == message.call_id and calls == list(message.calls)
+        fit.append(message if same else replace(message, calls=calls, call_id=answered))
+    return fit
 
-    def __init__(self, longest: int) -> None:
-        self._longest, self._used = longest, set[str]()
-        self._latest: dict[str, str] = {}
 
-    def of_call(self, call: ToolCall) -> str:
-        sent, number = call.id, len(self._used)
-        while sent in self._used or len(sent) > self._longest or not _plain(sent):
-            sent, number = f"call_{number}", number + 1
-        self._used.add(sent)
-        self._latest[call.id] = sent
-        return sent
+class Encoded(list[bytes]):
+    """A JSON array whose items are encoded already."""
 
-    def of_result(self, message: Message) -> str:
-        return self._latest.get(message.call_id, message.call_id)
+
+def encode(message: Message, way: str, items: list[Json]) -> bytes:
+    """The items of an array, without its brackets. `way` names all that they depend on besides the message."""
+    message.encodings.clear()
+    encoded = message.encodings[way] = to_json(items, inf_nan_mode="null")[1:-1]
+    return encoded
 
 
 def native_of(message: Message, request: Request, protocol: str) -> dict[str, Json]:

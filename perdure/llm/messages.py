@@ -15,6 +15,10 @@ from perdure.llm.exchange import Ending, ErrorInReply, Message, Reply, Request, 
 PATH = "/v1/messages"
 
 _BREAKPOINT = {"type": "ephemeral"}
+_OPENINGS = {
+    role: b'{"role":"%s","content":[' % speaker
+    for role, speaker in (("user", b"user"), ("tool", b"user"), ("assistant", b"assistant"))
+}
 _THINKING = ("thinking", "redacted_thinking")
 _SHARES = {"minimal": 0, "low": 0.25, "medium": 0.5, "high": 0.7, "xhigh": 0.8, "max": 0.8}
 _DELTAS = {
@@ -39,16 +43,10 @@ def body(request: Request) -> dict[str, Any]:
         {"name": tool.name, "description": tool.description, "input_schema": history.parameters_of(tool)}
         for tool in request.tools
     ]
-    turns = _turns(request)
     if request.cache:
-        # The cache is searched only 20 blocks back from a breakpoint, so the last request's end is marked again.
         system = system and [{"type": "text", "text": system}]
-        for blocks in (system or tools, *(turn["content"] for turn in turns[-3:] if turn["role"] == "user")):
-            if blocks:
-                blocks[-1]["cache_control"] = _BREAKPOINT
-    for turn in turns if not request.cache else ():
-        if len(turn["content"]) == 1 and turn["content"][0]["type"] == "text":
-            turn["content"] = turn["content"][0]["text"]
+        for block in (system or tools)[-1:]:
+            block["cache_control"] = _BREAKPOINT
     thinking = _thinking(request)
     output: dict[str, Json] = {"format": {"type": "json_schema", "schema": schema}} if schema else {}
     if thinking and thinking["type"] == "adaptive":
@@ -57,7 +55,7 @@ def body(request: Request) -> dict[str, Any]:
         "model": request.name,
         "max_tokens": request.max_tokens,
         "system": system,
-        "messages": turns,
+        "messages": _turns(request),
         "tools": tools or None,
         "output_config": output or None,
         "thinking": thinking,
@@ -89,31 +87,45 @@ def _start(request: Request) -> int | None:
 
 
 def _turns(request: Request) -> list[Json]:
-    ids, turns, place = history.CallIds(64), list[Json](), _start(request)
-    for message in request.messages:
-        role, blocks = "user", list[Json]()
-        if message.role == "user":
-            blocks = _content(message)
-        elif message.role == "tool":
-            content = _content(message) if message.images or history.blank(message.text) else message.text
-            blocks = [{"type": "tool_result", "tool_use_id": ids.of_result(message), "content": content}]
-            if message.failed:
-                blocks[0]["is_error"] = True
-        elif history.said(message):
-            role, native = "assistant", history.native_of(message, request, "messages")
-            for kind, part in history.in_order(message, native if native.get("place") == place else {}):
-                if kind == "call":
-                    call = {"name": history.name_of(part), "input": history.input_of(part)}
-                    blocks.append({"type": "tool_use", "id": ids.of_call(part), **call})
-                else:
-                    blocks.append({"type": "text", "text": part[0]} if kind == "text" else part)
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += blocks
-        elif blocks:
-            turns.append({"role": role, "content": blocks})
+    """Messages of one speaker in a row make one turn. It is put together from bytes, as that is many times faster."""
+    messages, place = request.messages, _start(request)
+    if len(messages) == 1 and not (request.cache or messages[0].images or history.blank(messages[0].text)):
+        return [{"role": messages[0].role, "content": messages[0].text}]
+    way, sent, speaker, ends = f"messages {request.model}", history.Encoded(), None, list[int]()
+    for message, fit in zip(messages, history.with_fit_ids(messages, 64), strict=True):
+        own = way
         if place is not None:
+            own = way if not message.native or message.native.get("place") == place else f"{way}, without thinking"
             place += message.size
-    return turns
+        if encoded := fit.encodings.get(own) or history.encode(fit, own, _blocks(fit, request, thinking=own is way)):
+            if (opening := _OPENINGS[message.role]) != speaker:
+                ends.append(len(sent) - 1)
+                encoded, speaker = opening + encoded, opening
+            sent.append(encoded)
+    ends = [*ends, len(sent) - 1][1:]
+    # The cache is searched only 20 blocks back from a breakpoint, so the last request's end is marked again.
+    for end in ends[:-4:-2] if request.cache and speaker == _OPENINGS["user"] else ():
+        sent[end] = b'%s,"cache_control":%s}' % (sent[end][:-1], to_json(_BREAKPOINT))
+    for end in ends:
+        sent[end] += b"]}"
+    return sent
+
+
+def _blocks(message: Message, request: Request, *, thinking: bool) -> list[Json]:
+    if message.role == "user":
+        return _content(message)
+    if message.role == "tool":
+        content = _content(message) if message.images or history.blank(message.text) else message.text
+        failed = {"is_error": True} if message.failed else {}
+        return [{"type": "tool_result", "tool_use_id": message.call_id, "content": content, **failed}]
+    blocks: list[Json] = []
+    for kind, part in history.in_order(message, history.native_of(message, request, "messages") if thinking else {}):
+        if kind == "call":
+            call = {"name": history.name_of(part), "input": history.input_of(part)}
+            blocks.append({"type": "tool_use", "id": part.id, **call})
+        else:
+            blocks.append({"type": "text", "text": part[0]} if kind == "text" else part)
+    return blocks if history.said(message) else []
 
 
 def _content(message: Message) -> list[Json]:

@@ -26,7 +26,7 @@ def body(request: Request) -> dict[str, Any]:
     return {
         "model": request.name,
         "instructions": (request.system if request.schema is None or shape else request.system_with_schema()) or None,
-        "input": _items(request),
+        "input": _input(request),
         "max_output_tokens": request.max_tokens,
         "text": shape and {"format": {"type": "json_schema", **shape}},
         # Strict is the default here, and would make every parameter required.
@@ -39,25 +39,31 @@ def body(request: Request) -> dict[str, Any]:
     }
 
 
-def _items(request: Request) -> list[Json]:
-    ids, items = history.CallIds(64), list[Json]()
-    for message in request.messages:
-        if message.role == "user":
-            items.append({"role": "user", "content": _content(message)})
-        elif message.role == "tool":
-            id = ids.of_result(message)
-            items.append({"type": "function_call_output", "call_id": id, "output": _content(message)})
-        elif history.said(message):
-            for kind, part in history.in_order(message, history.native_of(message, request, "responses")):
-                if kind == "call":
-                    call = {"name": history.name_of(part), "arguments": history.arguments_of(part)}
-                    items.append({"type": "function_call", "call_id": ids.of_call(part), **call})
-                elif kind == "text":
-                    text = [{"type": "output_text", "text": part[0], "annotations": []}]
-                    items.append({"type": "message", "role": "assistant", "content": text, **part[1]})
-                else:
-                    items.append(part)
-    return items
+def _input(request: Request) -> history.Encoded:
+    way = f"responses {request.model}"
+    return history.Encoded(
+        encoded
+        for message in history.with_fit_ids(request.messages, 64)
+        if (encoded := message.encodings.get(way) or history.encode(message, way, _items(message, request)))
+    )
+
+
+def _items(message: Message, request: Request) -> list[Json]:
+    if message.role == "user":
+        return [{"role": "user", "content": _content(message)}]
+    if message.role == "tool":
+        return [{"type": "function_call_output", "call_id": message.call_id, "output": _content(message)}]
+    items: list[Json] = []
+    for kind, part in history.in_order(message, history.native_of(message, request, "responses")):
+        if kind == "call":
+            call = {"name": history.name_of(part), "arguments": history.arguments_of(part)}
+            items.append({"type": "function_call", "call_id": part.id, **call})
+        elif kind == "text":
+            text = [{"type": "output_text", "text": part[0], "annotations": []}]
+            items.append({"type": "message", "role": "assistant", "content": text, **part[1]})
+        else:
+            items.append(part)
+    return items if history.said(message) else []
 
 
 def _content(message: Message) -> Json:
@@ -117,6 +123,8 @@ class Reader(reading.Reader):
             ending = "refused"
         elif response.get("status") not in (None, "completed"):
             ending = "cut-off"
+        elif "incomplete_details" not in response and used.get("output_tokens") == self.request.max_tokens:
+            ending = "cut-off"  # llama.cpp calls every reply completed.
         parts = parts if any("kept" in part or "fields" in part for part in parts) else []
         message = self.message("".join(refusals or texts), calls, "responses", parts=parts)
         return Reply(message, ending, usage(used.get("input_tokens"), used.get("output_tokens"), read, written))

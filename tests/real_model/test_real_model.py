@@ -82,7 +82,7 @@ async def test_extract(ask):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_a_tool_is_called_and_its_result_is_taken(run, server, protocol):
-    talk, question = Talk(run, base_url(server, protocol)), "What is the weather in Paris? Call get_weather."
+    talk, question = Talk(run, base_url(server, protocol)), "Call get_weather for Paris."
     options = {"temperature": 0, "max_tokens": 300, **PROTOCOLS[protocol]}
     reply = await talk(question, tools=[WEATHER], **options)
 
