@@ -1,11 +1,14 @@
 """The scripted server itself: the official SDKs must understand it, and it must refuse what providers do."""
 
+import re
+
 import anthropic
 import httpx2
 import openai
 import pytest
 
 from perdure.testing import Answer, ModelServer
+from tests.support.stack import ROOT
 
 GO = {"role": "user", "content": "Go"}
 CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
@@ -91,3 +94,7 @@ def test_a_script_runs_in_order_and_its_last_reply_repeats():
 
 def post(server, path, body, headers):
     return httpx2.post(f"{server.url}/v1/{path}", json=body, headers=headers, trust_env=False, verify=False)
+
+
+def test_the_example_in_the_docs_works():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1], {})
