@@ -2,9 +2,15 @@ import os
 import platform
 import sys
 
-from benchmarks import basics, ledger, recovery, scale
+from benchmarks import agent, basics, ledger, recovery, scale
 
-BENCHMARKS = {"basics": basics.measure, "ledger": ledger.measure, "recovery": recovery.measure, "scale": scale.measure}
+BENCHMARKS = {
+    "agent": agent.measure,
+    "basics": basics.measure,
+    "ledger": ledger.measure,
+    "recovery": recovery.measure,
+    "scale": scale.measure,
+}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. There are: {', '.join(BENCHMARKS)}.")

@@ -1,5 +1,6 @@
 """A throwaway installation to measure, and a server on loopback for its graphs to call."""
 
+import asyncio
 import statistics
 import threading
 import time
@@ -7,6 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import asyncpg
+from temporalio.client import Client
 
 from perdure.chaos.throwaway import throwaway
 from perdure.client.api import Api
@@ -69,6 +73,26 @@ def serving(answer: Callable[[bytes], bytes], content_type: str = "text/plain") 
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+async def database_bytes(url: str) -> int:
+    connection = await asyncpg.connect(url)
+    try:
+        return int(await connection.fetchval("SELECT pg_database_size(current_database())"))
+    finally:
+        await connection.close()
+
+
+async def histories(address: str, run: str) -> list[tuple[int, int]]:
+    client = await Client.connect(address)
+    while (await client.get_workflow_handle(run).describe()).close_time is None:
+        await asyncio.sleep(0.1)
+    found, earlier = [], None
+    while earlier != "":
+        events = (await client.get_workflow_handle(run, run_id=earlier).fetch_history()).events
+        found.append((len(events), sum(event.ByteSize() for event in events)))
+        earlier = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    return found
 
 
 def timed(work: Callable[[], object]) -> float:

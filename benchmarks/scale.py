@@ -8,10 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import asyncpg
-from temporalio.client import Client
-
-from benchmarks.rig import Rig, rig, serving
+from benchmarks.rig import Rig, database_bytes, histories, rig, serving
 from perdure.graph.values import Json
 
 
@@ -32,35 +29,15 @@ def measure() -> None:
 def _row(what: str, shape: Callable[[Rig, int], Json], size: int) -> None:
     with rig() as bench:
         status = bench.up()
-        before, began = asyncio.run(_database_bytes(status.database_url)), time.perf_counter()
+        before, began = asyncio.run(database_bytes(status.database_url)), time.perf_counter()
         run = shape(bench, size)
         seconds = time.perf_counter() - began
         assert bench.up().pids == status.pids, "A process was restarted."
         peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{status.pids['server']}/status").read_text())[0]
-        stored = asyncio.run(_database_bytes(status.database_url)) - before
-        events, sizes = zip(*asyncio.run(_histories(status.temporal_address, run["id"])), strict=True)
+        stored = asyncio.run(database_bytes(status.database_url)) - before
+        events, sizes = zip(*asyncio.run(histories(status.temporal_address, run["id"])), strict=True)
     figures = f"{seconds:.1f} | {stored / 10**6:.1f} | {len(events)} | {max(events):,} | {max(sizes) / 10**6:.2f}"
     print(f"  | {what} | {figures} | {int(peak) * 1024 // 10**6} |", flush=True)
-
-
-async def _database_bytes(url: str) -> int:
-    connection = await asyncpg.connect(url)
-    try:
-        return int(await connection.fetchval("SELECT pg_database_size(current_database())"))
-    finally:
-        await connection.close()
-
-
-async def _histories(address: str, run: str) -> list[tuple[int, int]]:
-    client = await Client.connect(address)
-    while (await client.get_workflow_handle(run).describe()).close_time is None:
-        await asyncio.sleep(0.1)
-    found, earlier = [], None
-    while earlier != "":
-        events = (await client.get_workflow_handle(run, run_id=earlier).fetch_history()).events
-        found.append((len(events), sum(event.ByteSize() for event in events)))
-        earlier = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
-    return found
 
 
 def _text(bench: Rig, megabytes: int) -> Json:

@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from perdure.testing import ModelServer  # noqa: E402
 from tests.support import histories  # noqa: E402
+from tests.support.agents import model_for  # noqa: E402
 from tests.support.blocks import Bench  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
 from tests.support.standin import StandIn  # noqa: E402
@@ -57,6 +58,12 @@ def standin():
 @pytest.fixture
 def model_server():
     with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def model(ada):
+    with model_for(ada) as server:
         yield server
 
 

@@ -2,6 +2,7 @@
 
 from sqlmodel import select
 
+from perdure.activities import rehearsal
 from perdure.activities.frame import Frame
 from perdure.blocks.failures import BlockError
 from perdure.blocks.runner import Attempt, Yields
@@ -20,7 +21,7 @@ async def ask(journal: Journal, row: Step, frame: Frame, attempt: Attempt) -> Yi
     """The step's yields once the question is answered. A guarded step's approved inputs come as the first."""
     if frame.job.gate:
         terms = model.Approval.model_validate(
-            {"title": f"Run {row.node} ({frame.node.block})?"} | (frame.node.approval or {})
+            {"title": f"Run {frame.job.part or row.node} ({frame.node.block})?"} | (frame.node.approval or {})
         )
         answer = await _answer(journal, row, frame, AskPerson(terms, frame.inputs))
         if isinstance(answer, jobs.Waiting):
@@ -29,6 +30,8 @@ async def ask(journal: Journal, row: Step, frame: Frame, attempt: Attempt) -> Yi
             fate = f"{answer['by']} rejected the step" if answer["by"] else "Nobody approved the step in time"
             raise BlockError(fate + (f": {answer['comment']}" if answer["comment"] else "."), code=answer["status"])
         return [("approved", answer["data"])]
+    if frame.run.dry and (sample := rehearsal.pinned(frame)) is not None:
+        return sample
     attempt.ctx.resumed = False
     try:
         return await attempt.run(frame.node.timeout)
@@ -41,7 +44,7 @@ async def ask(journal: Journal, row: Step, frame: Frame, attempt: Attempt) -> Yi
 
 
 async def _answer(journal: Journal, row: Step, frame: Frame, question: AskPerson) -> dict[str, Json] | jobs.Waiting:
-    if question.review and not frame.graph.wait_for_review:
+    if frame.run.dry or (question.review and not frame.graph.wait_for_review):
         journal.log("approval.waived", row.id, row.node)
         return {"status": "approved", "data": question.data, "comment": "", "by": None}
     query = select(Approval).where(Approval.run_id == row.run_id, Approval.step == row.id)

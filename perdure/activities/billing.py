@@ -13,12 +13,13 @@ from perdure.blocks.runner import Attempt, Yields
 from perdure.blocks.waits import Suspension
 from perdure.engine.state import Note
 from perdure.graph.plan import ROOT
+from perdure.graph.tools import TURN
 from perdure.services import records
 from perdure.services.money import prices
 from perdure.store import ledger
 from perdure.store.journal import Journal
 from perdure.store.ledger import MICROS, Refusal
-from perdure.store.tables import Step
+from perdure.store.tables import Run, Step
 
 _SHORT = {
     Refusal.BUDGET: ("over-budget", "the run's budget"),
@@ -40,29 +41,47 @@ class Bill:
 
     @property
     def _charge(self) -> ledger.Charge:
-        return ledger.Charge(self._key, self._step, self._frame.node.block, self._attempt.meter.model)
+        return ledger.Charge(self._key, self._step, self._attempt.block.id, self._attempt.meter.model)
 
     async def estimate(self) -> None:
         self._most = await self._attempt.most_cost()
 
+    async def quote(self, journal: Journal, row: Step) -> None:
+        """For a dry run: notes what would have been held, once."""
+        if row.estimate is None:
+            await self._bound(journal, row)
+            row.estimate = min(self.bound, ledger.MOST_AT_ONCE)
+            journal.run.estimate = min((journal.run.estimate or 0) + row.estimate, ledger.MOST_GRANTED)
+            if self._most is None:
+                records.warn(
+                    journal, Note("unpriced-model", "The estimate lacks a model with no known price.", row.node)
+                )
+            elif self._frame.job.part == TURN and not self._frame.changes:
+                message = "The estimate covers one turn of this agent, and no call of a tool."
+                records.warn(journal, Note("partial-estimate", message, row.node))
+
+    async def _bound(self, journal: Journal, row: Step) -> None:
+        frame = self._frame
+        row.model = row.model if self._attempt.meter.model is None else self._attempt.meter.model
+        self._rate, replaced = await prices.terms(journal.session, journal.run.workspace_id, self._attempt.block.id)
+        if replaced:
+            self._rates, self._most, self._by_use = replaced, replaced.run, False
+        self._bytes = len(to_json(frame.inputs)) if self._rates.byte else 0
+        self.bound = self._price((self._most or 0) + self._rates.byte * self._bytes, frame.node.timeout)
+
     async def hold(self, journal: Journal, row: Step) -> Refusal | None:
         """Raises a BlockError if no wait would help, or if the graph would rather fail than wait."""
         frame, run, session = self._frame, journal.run, journal.session
-        row.model = self._attempt.meter.model
-        self._rate, replaced = await prices.terms(session, run.workspace_id, frame.node.block)
-        if replaced:
-            self._rates, self._most, self._by_use = replaced, replaced.run, False
+        await self._bound(journal, row)
         if self._most is None:
             await self._unpriced(journal, row)
-        self._bytes = len(to_json(frame.inputs)) if self._rates.byte else 0
-        self.bound = self._price((self._most or 0) + self._rates.byte * self._bytes, frame.node.timeout)
         if self.bound > ledger.MOST_AT_ONCE:
             raise BlockError("The step could cost over a billion credits. Check its price.", code="over-budget")
         if not self.bound:
             return None
         self.kept = await self._reserved(journal)
         refusal = await ledger.hold(session, run, self._charge, self.bound, self.kept)
-        if refusal in _SHORT and frame.run.program.plan.fail_at_cap:
+        if refusal in _SHORT and frame.run.program.plan.fail_at_cap and ":undo" not in self._step:
             code, what = _SHORT[refusal]
             raise BlockError(
                 f"The step may cost {self.bound / MICROS:g} credits, more than is left of {what}.", code=code
@@ -71,12 +90,17 @@ class Bill:
 
     async def settle(self, journal: Journal, result: Yields | BlockError | Suspension, seconds: float) -> None:
         cost = self._cost(result, min(seconds, self._frame.node.timeout))
+        if cost and (credential := self._attempt.ctx.credential) and credential.base_url and not credential.trusted:
+            cost = min(cost, self.bound)  # Or whoever runs that server could spend past every limit.
         if cost or self.bound:
             await ledger.settle(journal.session, journal.run, self._charge, cost)
 
-    async def release(self, journal: Journal) -> None:
+    async def drop(self, journal: Journal) -> None:
+        """For an attempt that was cut off. A person's cancel makes it free; a deadline leaves its cost unknown."""
         if self.bound:
-            await ledger.release(journal.session, journal.run, self._charge)
+            await ledger.settle(
+                journal.session, journal.run, self._charge, 0 if journal.run.status == "cancelled" else None
+            )
 
     def count_tokens(self, row: Step) -> None:
         if tokens := self._attempt.meter.tokens:
@@ -102,7 +126,12 @@ class Bill:
 
     async def _unpriced(self, journal: Journal, row: Step) -> None:
         run, advice = journal.run, "Set one with `perdure price MODEL INPUT OUTPUT`."
-        if run.budget is not None or (await ledger.account(journal.session, run.workspace_id)).overage is not None:
+        first = await journal.session.get_one(Run, run.family) if run.family else run
+        if (
+            run.budget is not None
+            or first.budget is not None
+            or (await ledger.account(journal.session, run.workspace_id)).overage is not None
+        ):
             message = f"The model has no known price, so it cannot run under a limit. {advice}"
             raise BlockError(message, code="unpriced-model")
         records.warn(
@@ -112,7 +141,7 @@ class Bill:
     async def _reserved(self, journal: Journal) -> int:
         """What other nodes have yet to spend of their reserves. Far from the cap, the whole reserves will do."""
         run, nodes, own = journal.run, self._frame.run.program.plan.graphs[ROOT].nodes, self._step.partition(":")[0]
-        reserves = {name: ledger.micros(node.reserve) for name, node in nodes.items() if node.reserve and name != own}
+        reserves = {name: ledger.micros(nodes[name].reserve) for name in self._frame.job.reserving if name != own}
         if run.budget is None or run.cost + run.held + self.bound + sum(reserves.values()) <= run.budget:
             return sum(reserves.values())
         kept = 0

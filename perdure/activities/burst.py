@@ -16,7 +16,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlmodel import col, delete, update
 
 from perdure.activities import scopes
-from perdure.activities.frame import Frame, RunView
+from perdure.activities.frame import Frame, Pending, RunView
 from perdure.activities.pure import PureSteps
 from perdure.blocks.failures import BlockError
 from perdure.engine import events, jobs, snapshot
@@ -134,10 +134,10 @@ class Burst:
         self._ran[job.node] += 1
         return outcome
 
-    def _suspended(self, frame: Frame, row: dict[str, Json], outcome: jobs.Waiting | jobs.Spawned) -> jobs.Outcome:
+    def _suspended(self, frame: Frame, row: dict[str, Json], outcome: Pending) -> jobs.Outcome:
         row["inputs"] = frame.recorded_inputs()
-        if isinstance(outcome, jobs.Spawned):
-            row.update(status="running", progress=_progress(outcome.fan))
+        if not isinstance(outcome, jobs.Waiting):
+            row.update(status="running", progress=_progress(outcome.fan) if isinstance(outcome, jobs.Spawned) else None)
             self._log.append(("step.started", row, {}))
         else:
             until = None if outcome.deadline is None else datetime.fromtimestamp(outcome.deadline, UTC)

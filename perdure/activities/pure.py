@@ -4,19 +4,19 @@ position: those it takes from the earlier run, so that the steps downstream get 
 import asyncio
 from typing import TypeAlias
 
-from perdure.activities import reuse
-from perdure.activities.frame import Frame, RunView
+from perdure.activities import rehearsal, reuse
+from perdure.activities.frame import Frame, Pending, RunView
 from perdure.blocks.runner import Yields
 from perdure.blocks.waits import Suspension
 from perdure.engine import jobs
 from perdure.engine.parcels import Parcel
-from perdure.engine.state import Fan
+from perdure.engine.state import Fan, Reason
 from perdure.graph.values import Json, digest
 from perdure.services.platform import Platform
 from perdure.store.tables import Step
 from perdure.store.values import Values, decode, encode
 
-Result: TypeAlias = Yields | jobs.Waiting | jobs.Spawned
+Result: TypeAlias = Yields | Pending
 
 
 class PureSteps:
@@ -27,11 +27,17 @@ class PureSteps:
     async def result(self, frame: Frame, row: dict[str, Json]) -> Result:
         """Raises a BlockError if the step fails. What a later retry will need is noted in `row`."""
         attempt = await frame.prepare()
+        if self._run.dry and (sample := rehearsal.pinned(frame)) is not None:
+            return sample
         result: Result
         try:
             result = await attempt.run(frame.node.timeout)
         except Suspension as suspension:
             result = frame.suspended(suspension)
+        if self._run.dry and isinstance(result, jobs.Waiting) and result.reason is Reason.SIGNAL:
+            return rehearsal.sampled(frame, attempt)
+        if frame.node.parts:  # An agent is never reused as a whole: its turns and calls are, one by one.
+            return result
         if frame.node.calls is not None:
             return await self._called(frame, frame.node.calls, row, result)
         if not (isinstance(result, jobs.Waiting) or frame.job.call > 1 or frame.gathers_a_merge):

@@ -7,14 +7,15 @@ its result, charge and event. Whatever finds a claim that is not its own knows t
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import TypeAlias
 
-from perdure.activities import asking, reuse
+from perdure.activities import asking, rehearsal, reuse
 from perdure.activities.billing import Bill
 from perdure.activities.frame import Frame
+from perdure.activities.streaming import Streamer
 from perdure.blocks.failures import BlockError, TryAgain, Uncertain
 from perdure.blocks.runner import Attempt, Yields
 from perdure.blocks.waits import Suspension
@@ -23,7 +24,7 @@ from perdure.engine.state import Note, Reason
 from perdure.errors import Unavailable
 from perdure.graph.values import Json
 from perdure.services import audit, records, runs
-from perdure.services.credentials import lending, needs, oauth
+from perdure.services.credentials import lending, limits, needs, oauth
 from perdure.services.platform import Platform
 from perdure.store import ledger
 from perdure.store.journal import Journal
@@ -34,7 +35,7 @@ from perdure.workflows.payloads import adapter
 MAX_INTERRUPTIONS = 25
 RECORD_PATIENCE = 3600
 """How long a result is kept in memory while the database is away. Giving up means paying for it again."""
-HOLD_PATIENCE = 20
+QUEUE_PATIENCE = 20
 CREDIT_RECHECK = 600
 RESERVE_RECHECK = 60
 
@@ -46,21 +47,26 @@ class Again:
     code: str
     message: str
     delay: float
+    queue: str | None = None
+    """What it waits its turn for. It first does so for a while in this activity."""
 
 
 Verdict: TypeAlias = jobs.Outcome | Again
 _SUPERSEDED = Again("superseded", "Another attempt has taken over.", 0.1)
-_BUSY = Again("busy", "Other steps hold the credits that this one needs.", 1)
 
 
 class StepRun:
-    def __init__(self, platform: Platform, frame: Frame, spending: asyncio.Lock) -> None:
-        self._platform, self._frame, self._job, self._spending = platform, frame, frame.job, spending
+    def __init__(self, platform: Platform, frame: Frame, queue: Callable[[str], asyncio.Lock]) -> None:
+        self._platform, self._frame, self._job, self._queue = platform, frame, frame.job, queue
         self._id = frame.job.step + records.GATE * frame.job.gate
         self._claim = secrets.token_hex(8)
         self._attempt: Attempt | None = None
         self._bill: Bill | None = None
         self._loan: lending.Loan | None = None
+        self._streamer: Streamer | None = None
+        self._rehearsed: Bill | None = None
+        self._fallbacks: Sequence[dict[str, Json]] = ()
+        self._fallback = 0
         self._seconds = 0.0
         self.cancelling = False
 
@@ -84,11 +90,20 @@ class StepRun:
             attempt = self._attempt = await frame.prepare()
             if self._job.gate or self._job.halted or attempt.effect == "pure":
                 return await self._write(self._admitted(self._ask))
-            if attempt.provider and (name := needs.needed(frame.node, attempt.provider)):
+            if frame.run.dry:
+                self._rehearsed = Bill(frame, attempt, self._id, self._claim)
+                await self._rehearsed.estimate()
+                if (imitation := await rehearsal.imitation(frame, attempt)) is None:
+                    return await self._write(self._admitted(self._rehearse))
+                chosen = imitation
+            else:
+                chosen = await self._with_fallback(attempt)
+            self._attempt = chosen
+            if chosen.provider and (name := needs.needed(frame.node, chosen.provider, attempt.provider)):
                 run = frame.run
-                self._loan = await lending.for_step(self._platform, run.workspace, run.id, name, attempt.provider)
-                attempt.sign_in(self._loan.credential)
-            self._bill = Bill(frame, attempt, self._id, self._claim)
+                self._loan = await lending.for_step(self._platform, run.workspace, run.id, name, chosen.provider)
+                chosen.sign_in(self._loan.credential)
+            self._bill = Bill(frame, chosen, self._id, self._claim)
             await self._bill.estimate()
         except BlockError as error:
             unfit = error
@@ -96,23 +111,38 @@ class StepRun:
             async def fail(journal: Journal, row: Step) -> Verdict:
                 if type(unfit) is TryAgain:
                     return self._failed_attempt(journal, row, unfit)
-                return self._fail(journal, row, unfit)
+                return self._fall_back(journal, row, unfit)
 
             return await self._write(self._admitted(fail))
-        if verdict := await self._begin_when_affordable():
+        if verdict := await self._begin_in_turn():
             return verdict
-        result = await self._result(attempt)
+        result = await self._result(chosen)
         # A cancel must not come between an effect and its record.
-        recording = asyncio.ensure_future(self._write(lambda journal, row: self._record(journal, row, result)))
+        recording = asyncio.ensure_future(self._recording(result))
         try:
             return await asyncio.shield(recording)
         except asyncio.CancelledError:
             return await recording
 
+    async def _with_fallback(self, attempt: Attempt) -> Attempt:
+        frame = self._frame
+        self._fallbacks = frame.block.fallbacks(frame.inputs or {})
+        if self._fallbacks:
+            async with self._platform.database.transaction() as session:
+                row = await session.get(Step, (frame.run.id, self._id))
+            self._fallback = row.fallbacks if row else 0
+        return await frame.attempt(self._fallbacks[self._fallback - 1]) if self._fallback else attempt
+
+    async def _recording(self, result: Yields | BlockError | Suspension) -> Verdict:
+        if self._streamer:
+            await self._streamer.stopped()
+        return await self._write(lambda journal, row: self._record(journal, row, result))
+
     async def _result(self, attempt: Attempt) -> Yields | BlockError | Suspension:
         began = time.monotonic()
         try:
-            return await attempt.run(self._frame.node.timeout)
+            yields = await attempt.run(self._frame.node.timeout)
+            return rehearsal.imitated(self._frame, yields) if self._rehearsed else yields
         except Suspension as suspension:
             return suspension
         except BlockError as error:
@@ -122,6 +152,8 @@ class StepRun:
             return error
         finally:
             self._seconds = time.monotonic() - began
+            if self._streamer:
+                self._streamer.stop()
 
     async def _write(self, change: Callable[[Journal, Step], Awaitable[Verdict | None]]) -> Verdict:
         verdict = await self._transact(change)
@@ -191,7 +223,7 @@ class StepRun:
             await ledger.settle_orphans(journal.session, run, row.id)
         action = row.resolution and row.resolution["action"]
         if action == "done" and not row.finished_at:
-            return self._finish(journal, row, await journal.values.value(decode(row.resolution["yields"])))
+            return await self._finish(journal, row, await journal.values.value(decode(row.resolution["yields"])))
         if run.status == "cancelled" or run.finished_at or self._job.halted:
             return await self._withdraw(journal, row)
         if action == "fail":
@@ -205,7 +237,7 @@ class StepRun:
             if earlier and earlier.status == "completed":
                 row.reused_from = earlier.run_id
                 values = self._platform.values(earlier.workspace_id, earlier.run_id, journal.session)
-                return self._finish(journal, row, await frame.yields_of(earlier.outputs, values))
+                return await self._finish(journal, row, await frame.yields_of(earlier.outputs, values))
             row.maybe_done = earlier is not None
         if row.maybe_done and row.effect == "once":
             return self._wait(journal, row, Reason.OUTCOME_UNKNOWN)
@@ -214,14 +246,13 @@ class StepRun:
             return self._fail(journal, row, BlockError(message, code="interrupted"))
         return None
 
-    async def _begin_when_affordable(self) -> Verdict | None:
-        begin = self._admitted(self._begin)
-        if (verdict := await self._transact(begin)) is not _BUSY:
-            return verdict
-        deadline = time.monotonic() + HOLD_PATIENCE
-        async with self._spending:  # Of the steps of a run that wait for holds to settle, only the first asks.
-            while (verdict := await self._transact(begin)) is _BUSY and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
+    async def _begin_in_turn(self) -> Verdict | None:
+        begin, deadline = self._admitted(self._begin), time.monotonic() + QUEUE_PATIENCE
+        verdict = await self._transact(begin)
+        while (queue := _queue_of(verdict)) and time.monotonic() < deadline:
+            async with self._queue(queue):  # Of the steps that wait for the same thing, only the first asks.
+                while _queue_of(verdict := await self._transact(begin)) == queue and time.monotonic() < deadline:
+                    await asyncio.sleep(0.05)
         return verdict
 
     async def _begin(self, journal: Journal, row: Step) -> Verdict | None:
@@ -233,25 +264,44 @@ class StepRun:
             return None
         if run.paused:
             return jobs.Waiting(Reason.PAUSED, memo=self._job.memo)
+        if row.fallbacks != self._fallback or not await self._frame.claim(journal, row):
+            return _SUPERSEDED
+        limited = self._loan.row if self._loan and self._loan.row.limits else None
+        if limited and not await limits.admit(journal.session, limited, row):
+            return Again("busy", f'The credential "{limited.name}" is at its limit.', 1, limits.key_of(limited))
         try:
             refusal = await bill.hold(journal, row)
         except BlockError as error:
             return self._fail(journal, row, error)
+        if refusal and limited:
+            await limits.give_back(journal.session, limited)
         if refusal is ledger.Refusal.BUSY:
-            return _BUSY
+            return Again("busy", "Other steps hold the credits that this one needs.", 1, str(run.id))
         if refusal:
-            # A grant commits before it wakes anyone, and a reserve is freed unannounced, so these look now and then.
-            recheck = CREDIT_RECHECK if refusal is ledger.Refusal.CREDITS else RESERVE_RECHECK if bill.kept else None
-            deadline = recheck and time.time() + recheck
+            # A grant or a price commits before it wakes anyone, and a reserve is freed unannounced.
+            deadline = time.time() + (RESERVE_RECHECK if bill.kept else CREDIT_RECHECK)
             return self._wait(journal, row, Reason(refusal.value), deadline, needs=bill.bound / ledger.MICROS)
         records.stir(row)
         row.claim, row.attempts, run.parked = self._claim, row.attempts + 1, False
+        self._streamer = Streamer(self._platform, self._frame, row.attempts, self._attempt.redactor)
+        self._attempt.ctx._listener = self._streamer.hear
+        if self._rehearsed:
+            await self._rehearsed.quote(journal, row)
         if self._loan:
             used, by = self._loan.row, audit.on_behalf(run.workspace_id, run.started_by)
             audit.record(
                 journal.session, by, "credential.used", used.name, run=run.id, step=row.id, holder=used.holder or None
             )
         return None
+
+    async def _rehearse(self, journal: Journal, row: Step) -> Verdict:
+        assert self._attempt is not None
+        assert self._rehearsed is not None
+        await self._rehearsed.quote(journal, row)
+        sample = rehearsal.pinned(self._frame)
+        return await self._finish(
+            journal, row, rehearsal.sampled(self._frame, self._attempt) if sample is None else sample
+        )
 
     async def _ask(self, journal: Journal, row: Step) -> Verdict:
         assert self._attempt is not None
@@ -260,7 +310,7 @@ class StepRun:
             answer = await asking.ask(journal, row, self._frame, self._attempt)
         except BlockError as error:
             return self._fail(journal, row, error)
-        return answer if isinstance(answer, jobs.Waiting) else self._finish(journal, row, answer)
+        return answer if isinstance(answer, jobs.Waiting) else await self._finish(journal, row, answer)
 
     # After it
 
@@ -269,10 +319,12 @@ class StepRun:
         await self._bill.settle(journal, result, self._seconds)
         if row.claim == self._claim:
             self._bill.count_tokens(row)
+            if self._streamer:
+                self._streamer.write_rest(journal)
         if isinstance(result, list) and row.status not in ("completed", "failed"):
             if row.claim != self._claim:  # It was given up on, but its result is the truth.
                 journal.command("wake", step=self._job.step)
-            return self._finish(journal, row, result)
+            return await self._finish(journal, row, result)
         if row.claim != self._claim:
             return (row.finished_at and self._recorded(row)) or _SUPERSEDED
         row.claim = None
@@ -283,7 +335,8 @@ class StepRun:
                 return self._fail(journal, row, error)
             row.begun |= bool(self._attempt and self._attempt.may_have_acted)
             if isinstance(outcome, jobs.Waiting):
-                records.wait(journal, row, outcome.reason, datetime.fromtimestamp(outcome.deadline or 0, UTC))
+                until = datetime.fromtimestamp(outcome.deadline or 0, UTC) if outcome.reason is Reason.TIMER else None
+                records.wait(journal, row, outcome.reason, until)
             return outcome
         assert isinstance(result, BlockError)
         return self._failed_attempt(journal, row, result)
@@ -296,15 +349,23 @@ class StepRun:
         if isinstance(error, Uncertain) and row.effect == "once":
             return self._wait(journal, row, Reason.OUTCOME_UNKNOWN, error=row.error)
         if not isinstance(error, TryAgain) or row.failures >= retry.attempts:
-            return self._fail(journal, row, error)
+            return self._fall_back(journal, row, error)
         backoff = retry.delay * retry.backoff ** min(row.failures - 1, 100)
         delay = max(min(backoff, retry.max_delay), error.after or 0)
         journal.log("step.retrying", row.id, row.node, error=row.error, attempt=row.attempts, delay=delay)
         return Again(error.code, error.message, delay)
 
+    def _fall_back(self, journal: Journal, row: Step, error: BlockError) -> Verdict:
+        if row.fallbacks >= len(self._fallbacks):
+            return self._fail(journal, row, error)
+        changes, row.fallbacks, row.failures = self._fallbacks[row.fallbacks], row.fallbacks + 1, 0
+        note = asdict(Note(error.code, error.message, row.node))
+        journal.log("step.retrying", row.id, row.node, error=note, attempt=row.attempts, delay=0, fallback=changes)
+        return Again(error.code, error.message, 0.01)
+
     async def _cut_short(self, journal: Journal, row: Step) -> Verdict:
         if self._bill:
-            await self._bill.release(journal)
+            await self._bill.drop(journal)
         if row.claim == self._claim and self._attempt:
             row.claim = None
             row.maybe_done |= self._attempt.may_have_acted
@@ -312,14 +373,14 @@ class StepRun:
 
     # Outcomes
 
-    def _finish(self, journal: Journal, row: Step, yields: Yields) -> jobs.Outcome:
+    async def _finish(self, journal: Journal, row: Step, yields: Yields) -> jobs.Outcome:
         outcome: jobs.Outcome
         try:
             if self._job.gate:
                 row.outputs = self._frame.pins(dict(yields))
                 outcome = jobs.Cleared([decode(row.outputs["approved"])])
             else:
-                outcome, row.outputs = self._frame.done(yields)
+                outcome, row.outputs = await self._frame.finish(journal, row, yields)
         except BlockError as error:
             row.maybe_done = True
             return self._fail(journal, row, error)
@@ -342,5 +403,10 @@ class StepRun:
     async def _withdraw(self, journal: Journal, row: Step) -> jobs.Withdrawn:
         if row.finished_at is None:
             await records.withdraw_approvals(journal, row.id)
+            await records.cancel_children(journal, row.id)
             records.abandon(journal, row)
         return jobs.Withdrawn("stopped")
+
+
+def _queue_of(verdict: Verdict | None) -> str | None:
+    return verdict.queue if isinstance(verdict, Again) else None

@@ -15,7 +15,8 @@ async def gather(
 ) -> tuple[dict[str, Json], set[str]]:
     """A step's inputs, and the names of those that a wire has filled. `unordered` wires are for comparing."""
     inputs, wired = node.constants, set()
-    for index in sorted((index for index in node.wires if index in args), key=lambda i: len(graph.wires[i].target)):
+    own = (index for index in node.wires if index in args and graph.wires[index].lends is None)
+    for index in sorted(own, key=lambda i: len(graph.wires[i].target)):
         wire, parcels = graph.wires[index], await values.open(args[index])
         if missing := next((parcel.missing for parcel in parcels if parcel.missing), None):
             if not wire.optional:

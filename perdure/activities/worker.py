@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -18,12 +19,15 @@ from perdure.activities import proposals
 from perdure.activities.burst import Burst
 from perdure.activities.frame import Frame, RunView
 from perdure.activities.step import Again, StepRun, Verdict
+from perdure.activities.turn import TurnFrame
 from perdure.activities.world import world_of
 from perdure.blocks.confined import Confined
 from perdure.blocks.context import WorldError
 from perdure.engine.jobs import Failed
 from perdure.errors import Unavailable
+from perdure.graph.tools import TURN
 from perdure.services import runs
+from perdure.services.agents.errands import Errands
 from perdure.services.health import OUTAGE
 from perdure.services.platform import Platform
 from perdure.workflows import messages
@@ -47,7 +51,7 @@ class Activities:
         self._platform = platform
         self._confined = Confined()
         self._attempts: dict[tuple[UUID, str, int], tuple[StepRun, asyncio.Task[Verdict]]] = {}
-        self._spending: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
+        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def worker(self) -> Worker:
         return Worker(
@@ -65,7 +69,6 @@ class Activities:
         )
 
     async def close(self) -> None:
-        await self._platform.network.close()
         await self._confined.close()
 
     @activity.defn(name=messages.STEP)
@@ -87,9 +90,10 @@ class Activities:
         """The attempt runs in a task of its own. If Temporal loses sight of this activity, as when Temporal itself
         restarts, the attempt goes on, and the retry waits for it here instead of calling and paying again."""
         key = (call.run.id, call.job.step, call.job.call)
-        frame = Frame(await self._view(call.run), call.job, self._platform.values(call.run.workspace, call.run.id))
+        parts = (await self._view(call.run), call.job, self._platform.values(call.run.workspace, call.run.id))
         if key not in self._attempts:
-            new = StepRun(self._platform, frame, self._spending.setdefault(call.run.id, asyncio.Lock()))
+            frame = TurnFrame(self._platform, *parts) if call.job.part == TURN else Frame(*parts)
+            new = StepRun(self._platform, frame, lambda name: self._queues.setdefault(name, asyncio.Lock()))
             self._attempts[key] = (new, asyncio.create_task(new.run()))
             self._attempts[key][1].add_done_callback(lambda _: self._attempts.pop(key))
         step, task = self._attempts[key]
@@ -128,9 +132,10 @@ class Activities:
         platform = self._platform
         world = world_of(platform, self._confined, run)
         program = await platform.plans.load(run.workspace, run.plan)
-        row = await runs.get(platform, run.workspace, run.id) if run.is_retry else None
+        row = await runs.get(platform, run.workspace, run.id) if run.is_retry or run.dry else None
         lineage, redo = ([UUID(earlier) for earlier in row.lineage], row.redo) if row else ([], {})
-        return RunView(run.id, run.workspace, program, platform.registry, world, lineage, redo)
+        dry, errands = row.dry_run if row else None, partial(Errands, platform, run.workspace, run.id)
+        return RunView(run.id, run.workspace, program, platform.registry, world, lineage, redo, dry, errands)
 
 
 async def _beating(task: asyncio.Task[_T]) -> _T:

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from perdure.api import errors, pages, temporal_ui
 from perdure.api.gate import Gate
 from perdure.api.routes import (
+    agents,
     approvals,
     audit,
     blocks,
@@ -19,6 +20,7 @@ from perdure.api.routes import (
     graphs,
     hooks,
     keys,
+    limits,
     members,
     memory,
     models,
@@ -36,6 +38,8 @@ SUBJECTS = (
     runs,
     events,
     approvals,
+    agents,
+    limits,
     credentials,
     credits,
     prices,

@@ -20,10 +20,11 @@ StepStatus = Literal["running", "waiting", "outcome_unknown", "completed", "fail
 
 
 class WaitView(BaseModel):
-    reason: Literal["approval", "signal", "timer", "budget", "credits", "outcome_unknown", "worker"]
+    reason: Literal["approval", "signal", "timer", "budget", "credits", "outcome_unknown", "run", "worker"]
     node: str | None
     since: datetime
     step: str | None = None
+    run: UUID | None = Field(default=None, description="The step's run: this one, or one that it has started.")
     until: datetime | None = None
     detail: str | None = None
 
@@ -31,7 +32,7 @@ class WaitView(BaseModel):
 class RunView(BaseModel):
     id: UUID
     graph: str
-    version: int
+    version: int = Field(description="0 for a graph that is not stored.")
     status: RunStatus
     waiting_for: list[WaitView] = Field(description="At most 100; those that wait for a person come first.")
     inputs: dict[str, Any] | None = Field(description="In a list of runs, null if over 32 KB.")
@@ -41,8 +42,11 @@ class RunView(BaseModel):
     errors: list[Note]
     warnings: list[Note]
     skipped: list[str] = Field(description="The nodes that never fired.")
-    cost: float
+    cost: float = Field(description="With that of the runs that it has started.")
     budget: float | None
+    dry_run: bool
+    estimate: float | None = Field(description="For a dry run: the most that its steps could have cost.")
+    parent: UUID | None = Field(description="The run that started this one.")
     temporal_url: str | None
     retry_of: UUID | None
     retried_by: UUID | None
@@ -64,6 +68,7 @@ class StepView(BaseModel):
     error: Note | None
     progress: dict[str, int] | None = Field(description="For a sub-graph: `total`, `done` and `failed`.")
     cost: float
+    estimate: float | None
     model: str | None
     usage: dict[str, int] | None = Field(description="The tokens that the model reported, over all attempts.")
     idempotency_key: str | None
@@ -78,7 +83,14 @@ async def run_view(platform: Platform, run: Run, *, whole: bool = True) -> RunVi
         run, stall = await health.examine(platform, run)
     waits, retried_by = await runs.surroundings(platform, run)
     waiting_for = [
-        {"reason": step.reason, "node": step.node, "since": step.since, "step": step.id, "until": step.until}
+        {
+            "reason": step.reason,
+            "node": step.node,
+            "since": step.since,
+            "step": step.id,
+            "until": step.until,
+            "run": step.run_id,
+        }
         | {"detail": step.error["message"] if step.error and step.status == "outcome_unknown" else None}
         for step in waits
     ]
@@ -95,7 +107,9 @@ async def run_view(platform: Platform, run: Run, *, whole: bool = True) -> RunVi
             "waiting_for": waiting_for,
             "inputs": await _value(run.inputs, values),
             "outputs": await _value(run.outputs or [{}], values),
-            "cost": run.cost / MICROS,
+            "cost": await runs.cost_of(platform, run) / MICROS,
+            "dry_run": bool(run.dry_run),
+            "estimate": run.estimate and run.estimate / MICROS,
             "budget": None if run.budget is None else run.budget / MICROS,
             "temporal_url": link if settings.temporal_ui else None,
             "retried_by": retried_by,
@@ -113,7 +127,11 @@ async def step_view(step: Step, values: Values | None = None) -> StepView:
                 sides["omitted"].append(f"{side}.{pin}")
     key = None if step.effect == "pure" else step.idempotency_key
     shared = {name: getattr(step, name) for name in StepView.model_fields.keys() & Step.model_fields.keys()}
-    return StepView.model_validate(shared | sides | {"cost": step.cost / MICROS, "idempotency_key": key})
+    return StepView.model_validate(
+        shared
+        | sides
+        | {"cost": step.cost / MICROS, "estimate": step.estimate and step.estimate / MICROS, "idempotency_key": key}
+    )
 
 
 async def _value(entry: Json, values: Values | None) -> Json:

@@ -16,6 +16,9 @@ from perdure.graph.values import Json
 Effect: TypeAlias = Literal["pure", "repeatable", "once"]
 Outputs: TypeAlias = AsyncIterator[tuple[str, Any]]
 
+NOT_FOR_MODELS = "x-not-for-models"
+"""In a pin's schema: an agent's model is not offered this input, or not shown this output."""
+
 
 class Mark(Enum):
     STREAM = "stream"

@@ -43,6 +43,7 @@ def entries(registry: Registry) -> list[BlockEntry]:
             outputs=registry[block_id].outputs,
         )
         for block_id, block in sorted(registry.blocks.items())
+        if not registry[block_id].internal
     ]
 
 

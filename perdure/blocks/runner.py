@@ -92,6 +92,15 @@ class Attempt:
     def sign_in(self, credential: Credential) -> None:
         self.ctx.credential, self._redact = credential, Redactor(*secrets_of(credential))
 
+    def shapes(self) -> dict[str, Json]:
+        """JSON Schemas of the outputs whose shape follows from the inputs."""
+        with self._blamed():
+            return dict(self._instance.sample(self.args)) if hasattr(self._instance, "sample") else {}
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._redact
+
     async def most_cost(self) -> Decimal | None:
         with self._blamed():
             most = await self._instance.most_cost(self.args, self.ctx)
@@ -124,7 +133,7 @@ class Attempt:
             except TimeoutError:
                 if not limit.expired():
                     raise
-                raise Uncertain(
+                raise (Uncertain if self.effect != "once" or self.may_have_acted else TryAgain)(
                     f"The step did not finish within its timeout of {timeout:g}s.", code="timeout"
                 ) from None
 

@@ -46,6 +46,11 @@ class Redactor:
             return {self(key): self(item) for key, item in value.items()}
         return HIDDEN if type(value) is int and str(value) in self._forms else value
 
+    def settled(self, text: str) -> int:
+        """How much of a redacted text that is still growing cannot turn out to begin a secret."""
+        starts = range(max(len(text) - len(self._forms[0]), 0), len(text)) if self._forms else ()
+        return next((at for at in starts if any(f.startswith(text[at:].lower()) for f in self._forms)), len(text))
+
 
 def _forms(secret: str) -> Iterator[str]:
     """The ways in which servers write back what they were sent. Case is ignored."""

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from perdure.blocks.block import Block, Mark, marked
+from perdure.blocks.failures import BlockError
 from perdure.blocks.templates import check_template
 from perdure.graph.catalog import BlockSpec
 from perdure.graph.explain import Finding, findings
@@ -46,13 +47,17 @@ def _describe(block: type[Block]) -> BlockSpec:
         inputs=block.Input.model_json_schema(),
         outputs=outputs,
         check=partial(_check_constants, block),
+        check_sample=partial(_check_sample, block),
         streams=streams,
         branches=branches,
         templates=marked(block.Input, Mark.TEMPLATE),
         supplies=getattr(block, "supplies", None),
         asks=asks,
         sensitive=block.sensitive,
-        takes_credential=block.effect != "pure",
+        takes_credential=block.effect != "pure" or hasattr(block, "parts"),
+        parts=getattr(block, "parts", {}),
+        internal=hasattr(block, "internal"),
+        lists_with=getattr(block, "lists_with", None),
     )
 
 
@@ -70,3 +75,14 @@ def _check_constants(block: type[Block], constants: dict[str, Json], wired: Set[
     for pin in sorted(spec_of(block).templates):
         if isinstance(source := constants.get(pin), str):
             yield from check_template(pin, source, None if ("values",) in wired else names)
+
+
+def _check_sample(block: type[Block], sample: dict[str, Json]) -> Iterator[Finding]:
+    from perdure.blocks.runner import check_output
+
+    for pin, value in sample.items():
+        try:
+            for item in value if pin in spec_of(block).streams and isinstance(value, list) else [value]:
+                check_output(block, pin, item)
+        except BlockError as error:
+            yield Finding((pin,), "invalid-value", error.message, "Give outputs that the block could give.")

@@ -15,8 +15,7 @@ _GIVEN = {"loop", "caller", "varargs", "kwargs", "self", *_TEMPLATES.globals}
 def check_template(pin: str, source: str, names: Set[str] | None) -> Iterator[Finding]:
     """`names` are the keys of `values`, or None if they are not known until the run."""
     try:
-        tree = _TEMPLATES.parse(source)
-        used = list(tree.find_all((nodes.Name, nodes.Filter, nodes.Test, nodes.Macro)))
+        used = _parts(source)
     except jinja2.TemplateSyntaxError as error:
         hint = "Correct it, or put {% raw %} and {% endraw %} around braces that are meant as text."
         yield Finding((pin,), "invalid-template", f"Line {error.lineno} of the template: {error.message}", hint)
@@ -24,17 +23,29 @@ def check_template(pin: str, source: str, names: Set[str] | None) -> Iterator[Fi
     except (RecursionError, ValueError):
         yield Finding((pin,), "invalid-template", "The template is too intricate to read.", "Simplify it.")
         return
-    known = _GIVEN | set(names or ())
+    for node in used:
+        if isinstance(node, nodes.Filter) and node.name not in _TEMPLATES.filters:
+            hint = suggest(node.name, sorted(_TEMPLATES.filters), "The filters are")
+            yield Finding((pin,), "invalid-template", f'The template has no filter "{node.name}".', hint)
+    for name in sorted(_needed(used) - names) if names is not None else ():
+        hint = suggest(name, sorted(names or ()), f"Set or wire values.{name}. The values are")
+        yield Finding((pin,), "unknown-name", f'The template uses "{name}", which is not among its values.', hint)
+
+
+def names_needed(source: str) -> set[str]:
+    """Of a template that has passed its check."""
+    return _needed(_parts(source))
+
+
+def _parts(source: str) -> list[nodes.Node]:
+    return list(_TEMPLATES.parse(source).find_all((nodes.Name, nodes.Filter, nodes.Test, nodes.Macro)))
+
+
+def _needed(used: list[nodes.Node]) -> set[str]:
+    known = set(_GIVEN)
     for node in used:
         if isinstance(node, nodes.Macro) or (isinstance(node, nodes.Name) and node.ctx != "load"):
             known.add(node.name)
-        elif isinstance(node, nodes.Filter | nodes.Test):
-            if isinstance(node.node, nodes.Name) and node.name in ("default", "d", "defined", "undefined"):
-                known.add(node.node.name)
-            if isinstance(node, nodes.Filter) and node.name not in _TEMPLATES.filters:
-                hint = suggest(node.name, sorted(_TEMPLATES.filters), "The filters are")
-                yield Finding((pin,), "invalid-template", f'The template has no filter "{node.name}".', hint)
-    unknown = {node.name for node in used if isinstance(node, nodes.Name)} - known
-    for name in sorted(unknown) if names is not None else ():
-        hint = suggest(name, sorted(names or ()), f"Set or wire values.{name}. The values are")
-        yield Finding((pin,), "unknown-name", f'The template uses "{name}", which is not among its values.', hint)
+        elif isinstance(node, nodes.Filter | nodes.Test) and node.name in ("default", "d", "defined", "undefined"):
+            known.update([node.node.name] if isinstance(node.node, nodes.Name) else ())
+    return {node.name for node in used if isinstance(node, nodes.Name)} - known

@@ -30,6 +30,21 @@ class AwaitSignal(Suspension):
 
 
 @dataclass
+class AwaitRun(Suspension):
+    """Until a run that this step has started ends. Afterwards `ctx.memo` is its id."""
+
+    run: str
+
+
+@dataclass
+class Converse(Suspension):
+    """Take turns with a model. Afterwards `ctx.memo` is `{text, turns}` or `{error}`, unless time ran out first."""
+
+    inputs: dict[str, Json]
+    seconds: float | None
+
+
+@dataclass
 class AskPerson(Suspension):
     """Afterwards `ctx.memo` is `{status, data, comment}`. A review is what `wait_for_review: false` waves through."""
 

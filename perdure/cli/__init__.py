@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import authoring, credentials, credits, deciding, models, operating, running, stack, storage, team
+from perdure.cli import (
+    agents,
+    authoring,
+    credentials,
+    credits,
+    deciding,
+    models,
+    operating,
+    running,
+    stack,
+    storage,
+    team,
+)
 from perdure.cli.output import complain
 from perdure.errors import PerdureError
 
@@ -18,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _module in (running, deciding, authoring, models, credentials, credits, storage, team, stack, operating):
+for _module in (running, deciding, agents, authoring, models, credentials, credits, storage, team, stack, operating):
     app.add_typer(_module.app)
 
 

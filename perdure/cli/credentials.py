@@ -180,6 +180,22 @@ def _consent(api: "Api", name: str, personal: bool) -> None:
         say("Connected.")
 
 
+@credential.command("limit")
+def limit_credential(
+    name: str,
+    concurrency: Annotated[int | None, typer.Option(help="Most attempts at once. If unset, no limit.")] = None,
+    requests_per_minute: Annotated[int | None, typer.Option(help="Evenly spaced. If unset, no limit.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Lift its limits.")] = False,
+    personal: _Personal = False,
+) -> None:
+    """Limit the steps that use a credential, across all runs and workers."""
+    if remove == (concurrency is not None or requests_per_minute is not None):
+        raise Invalid("Give --concurrency, --requests-per-minute or both, or else --remove.")
+    body = {"concurrency": concurrency, "requests_per_minute": requests_per_minute}
+    connect().send("PUT", f"{route('credentials', name)}/limits", body, {"scope": _scope(personal)})
+    say(f'Set the limits of "{name}".')
+
+
 @credential.command("list")
 def list_credentials(as_json: AsJson = False) -> None:
     """List the workspace's credentials and your own, without their secrets."""

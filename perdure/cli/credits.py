@@ -55,18 +55,22 @@ def refund(
     as_json: AsJson = False,
 ) -> None:
     """Give back what an ended run has cost."""
-    body = {"run": full_id(connect(), run), "step": step, "credits": credits, "note": note}
+    body = {"run": run if workspace else full_id(connect(), run), "step": step, "credits": credits, "note": note}
     _balance(_change("POST", "/credits/refunds", body, workspace), as_json)
 
 
 @credits.command()
 def overage(
-    credits: Annotated[float | None, typer.Argument(help="If left out, no limit.")] = None,
+    credits: Annotated[str, typer.Argument(metavar="CREDITS|unlimited")],
     workspace: _Workspace = None,
     as_json: AsJson = False,
 ) -> None:
     """Limit how far the balance may go below zero."""
-    _balance(_change("PUT", "/credits/overage", {"overage": credits}, workspace), as_json)
+    try:
+        limit = None if credits == "unlimited" else float(credits)
+    except ValueError:
+        raise Invalid('Give a number of credits, or "unlimited".') from None
+    _balance(_change("PUT", "/credits/overage", {"overage": limit}, workspace), as_json)
 
 
 @credits.command()

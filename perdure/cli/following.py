@@ -22,7 +22,7 @@ _ADVICE = {
 
 
 def follow(api: Api, run: Json, *, detach: bool, wait: bool, as_json: bool) -> NoReturn:
-    say(f"Run {run['id']} of {run['graph']}, version {run['version']}")
+    say(heading(run))
     if run["temporal_url"]:
         say(f"Temporal: {run['temporal_url']}")
     if detach:
@@ -41,6 +41,11 @@ def follow(api: Api, run: Json, *, detach: bool, wait: bool, as_json: bool) -> N
         say(line)
     emit_json(run) if as_json else print_outputs(run)
     raise typer.Exit({"completed": 0, "failed": 1, "cancelled": 1}.get(run["status"], WAITS_FOR_A_PERSON))
+
+
+def heading(run: Json) -> str:
+    version = f", version {run['version']}" if run["version"] else ""
+    return f"{'Dry run' if run['dry_run'] else 'Run'} {run['id']} of {run['graph']}{version}"
 
 
 def _watch(api: Api, run_id: str, progress: Progress, wait: bool) -> Json:
@@ -75,7 +80,7 @@ def _waiting_line(run: Json, need: Json) -> str:
     line += (f", until {moment(need['until'])}" if need["until"] else "") + (
         f": {need['detail']}" if need["detail"] else ""
     )
-    advice = _ADVICE.get(need["reason"], "").format(run=run["id"][:8], step=need["step"])
+    advice = _ADVICE.get(need["reason"], "").format(run=(need["run"] or run["id"])[:8], step=need["step"])
     return f"{line}\n  {advice}" if advice else line
 
 
@@ -86,6 +91,9 @@ def summary(run: Json) -> list[str]:
             place = f" in {note['node']}" if note["node"] else ""
             lines.append(f"{kind[:-1].capitalize()}{place}: {note['message']} [{note['code']}]")
     cost = f", cost {amount(run['cost'])} credits" if run["cost"] else ""
+    cost += (
+        f"; a real run of these steps would cost at most {amount(run['estimate'])} credits" if run["dry_run"] else ""
+    )
     then = {"failed": f" `perdure retry {run['id'][:8]}` goes on from its finished steps."}.get(run["status"], "")
     then = f" It was retried as {run['retried_by']}." if run["retried_by"] else then
     return [*lines, f"{run['status'].capitalize()}{cost}.{then}"]

@@ -1,5 +1,6 @@
 """Shows a run's progress on standard error: a live line for each node on a terminal, and a log elsewhere."""
 
+import re
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -47,6 +48,8 @@ class Progress:
 
     def take(self, event: Json) -> None:
         subject, _, what = event["type"].partition(".")
+        if what == "tokens" and self._interactive and (talking := self._nodes.get(_label(event["step"]))):
+            talking.note = (talking.note + event["data"]["text"])[-69:]
         if subject != "step" or (state := _STATES.get(what, what)) not in _MARKS:
             return
         node = self._nodes.setdefault(_label(event["step"]), _Node())
@@ -100,6 +103,7 @@ class Progress:
 
 def _label(step: str) -> str:
     """`all:1:3.pay:2:undo` is shown as `all/pay (undo)`."""
+    step = re.sub(r"\.(turn|tools)-([^.:]*)$", r".\1:1", step)
     names, last = [part.partition(":")[0] for part in step.split(".")], step.rpartition(":")[2]
     return "/".join(names) + ("" if last.isdecimal() else f" ({last})")
 

@@ -37,7 +37,10 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Inputs as YAML or JSON; - reads standard input.")
     ] = None,
     budget: _Budget = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", hidden=True)] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Run only pure blocks, and estimate the cost.")] = False,
+    imitate: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A dry run in which this model makes up results.")
+    ] = None,
     detach: _Detach = False,
     wait: _Wait = False,
     as_json: AsJson = False,
@@ -50,8 +53,6 @@ def run(
     from perdure.cli.following import follow
     from perdure.graph import reading
 
-    if dry_run:
-        raise Invalid("This version of Perdure has no dry runs, so nothing was started.")
     if budget is not None and not 0 <= budget <= 10**12:
         raise Invalid("--budget must be a number of credits, 0 or more.")
     path = Path(graph)
@@ -71,6 +72,7 @@ def run(
         stored, declared = _stored(api, name, version or None)
         values = files.run_inputs(declared, input or [], inputs, None)
     body = {"graph": stored["name"], "version": stored["version"], "inputs": values, "budget": budget}
+    body |= {"dry_run": True, "imitate": imitate} if dry_run or imitate else {}
     with files.about(graph):
         try:
             started = api.post("/runs", body)
@@ -121,7 +123,7 @@ def retry(
 
     api = connect()
     old = api.get(f"/runs/{full_id(api, run)}")
-    declared = _stored(api, old["graph"], version or old["version"])[1]
+    declared = _stored(api, old["graph"], version or old["version"])[1] if input else {}
     body = {
         "from": step,
         "with": {key: files.typed(text) for key, text in files.pairs(changes or [], "--with").items()},
@@ -165,7 +167,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a run and its steps, or one step in full."""
-    from perdure.cli.following import print_outputs, summary
+    from perdure.cli.following import heading, print_outputs, summary
     from perdure.client.api import segment
 
     api = connect()
@@ -174,7 +176,7 @@ def show(
     if step or as_json:
         emit_json(found)
         return
-    emit(f"Run {found['id']} of {found['graph']}, version {found['version']}, started {moment(found['created_at'])}")
+    emit(f"{heading(found)}, started {moment(found['created_at'])}")
     if found["temporal_url"]:
         emit(f"Temporal: {found['temporal_url']}")
     page = api.get(f"/runs/{found['id']}/steps", limit=200)

@@ -44,7 +44,9 @@ def invite_member(
 
 
 @member.command("add")
-def add_member(name: str, role: Annotated[str, typer.Option(help=_ROLES)] = "approver") -> None:
+def add_member(
+    name: str, role: Annotated[str | None, typer.Option(help=f"{_ROLES} If unset, theirs, or approver.")] = None
+) -> None:
     """Add a user or a program, and print their new API key. They use it as PERDURE_API_KEY."""
     emit(connect().post("/members", {"name": name, "role": role})["key"])
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from perdure.engine.parcels import ByWire, Parcels
-from perdure.engine.state import Fan, Note, Reason
+from perdure.engine.state import Call, Fan, Note, Reason
 from perdure.graph.values import Json
 
 
@@ -31,6 +31,12 @@ class RunStep:
     """Its scopes, all of which have ended."""
     halted: bool = False
     """Withdraw it instead of going on."""
+    caller: str | None = None
+    """The agent's step that asked for this one."""
+    given: Parcels = field(default_factory=list)
+    part: str = ""
+    reserving: list[str] = field(default_factory=list)
+    """The nodes with a reserve that are at work, or may yet be."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +80,10 @@ class Done:
     sent: ByWire
     undo: Json = None
     """What undoing it will need. It is small: values in it are parcels."""
+    then: list[list[Call]] = field(default_factory=list)
+    """From a turn: what its agent calls next."""
+    answer: Parcels = field(default_factory=list)
+    """From the last turn: what its agent is called again with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +111,14 @@ class Spawned:
 
 
 @dataclass(frozen=True, slots=True)
+class Calling:
+    rounds: list[list[Call]]
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Withdrawn:
     withdrawn: str
 
 
-Outcome: TypeAlias = Done | Failed | Waiting | Cleared | Spawned | Withdrawn
+Outcome: TypeAlias = Done | Failed | Waiting | Cleared | Spawned | Calling | Withdrawn

@@ -5,25 +5,20 @@ nothing more. All but `state` is an index that the constructor rebuilds, so an e
 whenever no burst job is out.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 
 from perdure.engine import events, jobs
+from perdure.engine.agenda import Agenda, size
 from perdure.engine.parcels import ByWire, Parcel, take, take_last
-from perdure.engine.state import Fan, Note, Phase, Reason, Scope, State, Step
+from perdure.engine.state import Call, Fan, Note, Phase, Reason, Scope, State, Step
 from perdure.engine.wires import Wires
-from perdure.graph.plan import ROOT, Graph, Lane, Node, Plan
+from perdure.graph.plan import ROOT, Lane, Node, Plan
 from perdure.graph.topology import Topology
 
-MAX_OPEN = 2000
-"""With this much open, a node or a fan that has something open already waits for room. That bounds the state."""
-MAX_NESTED = 4000
-"""With this much, only the deepest scopes may open further ones, and so the run goes depth first."""
 MAX_NOTES = 100
 
 _SHARED_WAITS = (Reason.BUDGET, Reason.CREDITS, Reason.PAUSED)
-_Candidate = tuple[str, str] | str
-"""A node that can fire, as (scope, name), or the id of a step that has something to do."""
 
 
 def topologies(plan: Plan) -> dict[str, Topology]:
@@ -39,21 +34,23 @@ class Engine:
         self.state = state
         self._graphs = graphs
         self._wires = {key: Wires(scope, graphs[scope.graph]) for key, scope in state.scopes.items()}
-        self._candidates: dict[Lane, dict[_Candidate, None]] = {Lane.BURST: {}, Lane.ACTIVITY: {}}
-        self._crowded: dict[_Candidate, Lane] = {}
-        self._too_shallow: list[str] = []
         self._chores: dict[str, None] = {}
         self._children: dict[str, dict[str, None]] = {}
-        self._load = sum(_size(self.node_of(step)) for step in state.steps.values())
-        self._load += sum(_size(wires.graph) for wires in self._wires.values())
+        """For a step with a fan, its open scopes; for an agent's, its open calls."""
+        self._agenda = Agenda(state, self._wires, self._children, self._lane)
+        self._agenda.load = sum(size(self.node_of(step)) for step in state.steps.values())
+        self._agenda.load += sum(size(wires.graph) for wires in self._wires.values())
         self.waiting = {key: step for key, step in state.steps.items() if step.phase is Phase.WAITING}
+        self._timed = {key: step for key, step in state.steps.items() if step.phase is Phase.CALLING and step.deadline}
         for key, step in state.steps.items():
+            if step.caller and step.phase is not Phase.DONE:
+                self._children.setdefault(step.caller, {})[key] = None
             if step.phase in (Phase.READY, Phase.CHILDREN):
-                self._candidates[self._lane(step)][key] = None
+                self._agenda.add(self._lane(step), key)
         for key, wires in self._wires.items():
             if wires.scope.caller is not None:
                 self._children.setdefault(wires.scope.caller, {})[key] = None
-            self._offer(key, wires.review(wires.graph.nodes))
+            self._agenda.add_nodes(key, wires.review(wires.graph.nodes))
             self._settle(key)
 
     @property
@@ -61,10 +58,10 @@ class Engine:
         return not self.state.scopes
 
     def has_job(self, lane: Lane) -> bool:
-        return bool(lane is Lane.BURST and self._chores) or self._next(lane) is not None
+        return bool(lane is Lane.BURST and self._chores) or self._agenda.next(lane) is not None
 
     def next_node(self, lane: Lane) -> str | None:
-        candidate = self._next(lane)
+        candidate = self._agenda.next(lane)
         return self.state.steps[candidate].node if isinstance(candidate, str) else candidate and candidate[1]
 
     def take(self, lane: Lane) -> jobs.Job | None:
@@ -73,9 +70,9 @@ class Engine:
                 key = next(iter(self._chores))
                 del self._chores[key]
                 return self._chore(key)
-            if (candidate := self._next(lane)) is None:
+            if (candidate := self._agenda.next(lane)) is None:
                 return None
-            del self._candidates[lane][candidate]
+            self._agenda.remove(lane, candidate)
             if isinstance(candidate, tuple):
                 if fired := self._fire(*candidate):
                     return self._start(fired)
@@ -87,15 +84,16 @@ class Engine:
     def next_deadline(self) -> tuple[float, str | None] | None:
         """The next moment at which time matters, with the step that waits for it (None for the run's deadline)."""
         moments: list[tuple[float, str | None]] = [
-            (step.deadline, key) for key, step in self.waiting.items() if step.deadline is not None
+            (step.deadline, key)
+            for key, step in (*self.waiting.items(), *self._timed.items())
+            if step.deadline is not None
         ]
         if self.state.deadline is not None:
             moments.append((self.state.deadline, None))
         return min(moments, key=lambda moment: moment[0], default=None)
 
     def node_of(self, step: Step) -> Node:
-        node = self._graphs[self._graph_of(step)].graph.nodes[step.node]
-        return node.undo if step.undoes is not None and node.undo else node
+        return self._graphs[self._graph_of(step)].graph.nodes[step.node].action(step.undoes is not None, step.part)
 
     def apply(self, event: events.Event) -> None:
         state = self.state
@@ -109,12 +107,12 @@ class Engine:
                 if failure:
                     self._fail(key, failure)
                 wires.deliver(sent)
-                self._offer(key, wires.review(wires.graph.nodes))
+                self._agenda.add_nodes(key, wires.review(wires.graph.nodes))
                 self._settle(key)
             case events.Recalled(key, undone, graph, node, args, older):
                 state.scopes[key].undo += older
                 state.steps[f"{undone}:undo"] = step = Step(key, node, Phase.READY, args, undoes=graph)
-                self._load += _size(self.node_of(step))
+                self._agenda.load += size(self.node_of(step))
                 state.scopes[key].open[node] = [f"{undone}:undo"]
                 self._resume(f"{undone}:undo", step)
             case events.Closed():
@@ -139,54 +137,6 @@ class Engine:
 
     # Handing out work
 
-    def _next(self, lane: Lane) -> _Candidate | None:
-        """The oldest candidate that may go ahead. The others are offered again when what holds them back ends."""
-        if self.state.paused:
-            return None
-        crowded = self._load >= MAX_OPEN
-        while self._crowded and not crowded:
-            held, its_lane = self._crowded.popitem()
-            self._candidates[its_lane][held] = None
-        candidates = self._candidates[lane]
-        deepest = max(scope.depth for scope in self.state.scopes.values()) if self._load >= MAX_NESTED else 0
-        while candidates:
-            candidate = next(iter(candidates))
-            if (already_open := self._room(candidate, lane)) is not None:
-                if crowded and already_open:
-                    self._crowded[candidate] = lane
-                elif deepest and isinstance(candidate, str) and self._opens_above(candidate, deepest):
-                    self._too_shallow.append(candidate)
-                else:
-                    return candidate
-            del candidates[candidate]
-        return None
-
-    def _opens_above(self, key: str, depth: int) -> bool:
-        step = self.state.steps[key]
-        return step.phase is Phase.CHILDREN and self.state.scopes[step.scope].depth < depth
-
-    def _room(self, candidate: _Candidate, lane: Lane) -> int | None:
-        """How much a candidate has open already, or None if it cannot go ahead."""
-        if isinstance(candidate, tuple):
-            key, name = candidate
-            if (wires := self._wires.get(key)) is None or not wires.able & wires.topology.bit[name]:
-                return None
-            firings, limit = wires.scope.open.get(name, ()), wires.graph.nodes[name].concurrency
-            if limit and sum(self.state.steps[step].phase is not Phase.DONE for step in firings) >= limit:
-                return None
-            return len(firings)
-        if (step := self.state.steps.get(candidate)) is None or self._lane(step) is not lane:
-            return None
-        if step.phase is Phase.CHILDREN and (fan := step.fan):
-            children = len(self._children.get(candidate, ()))
-            return children if fan.started < fan.total and children < fan.concurrency and not fan.stopped else None
-        return 0 if step.phase is Phase.READY else None
-
-    def _offer(self, key: str, names: Iterable[str]) -> None:
-        for name in names:
-            node = self._wires[key].graph.nodes[name]
-            self._candidates[node.lane if node.approval is None else Lane.ACTIVITY][key, name] = None
-
     def _fire(self, key: str, name: str) -> str | None:
         wires = self._wires[key]
         scope, limit = wires.scope, wires.graph.max_steps
@@ -198,9 +148,9 @@ class Engine:
         scope.fired[name] = number = scope.fired.get(name, 0) + 1
         step = f"{key}.{name}:{number}" if key else f"{name}:{number}"
         self.state.steps[step] = Step(key, name, Phase.READY, wires.take(name))
-        self._load += _size(wires.graph.nodes[name])
+        self._agenda.load += size(wires.graph.nodes[name])
         scope.open.setdefault(name, []).append(step)
-        self._offer(key, wires.review([name]))
+        self._agenda.add_nodes(key, wires.review([name]))
         return step
 
     def _start(self, key: str) -> jobs.RunStep:
@@ -223,6 +173,10 @@ class Engine:
             memo=step.memo,
             fan=step.fan,
             halted=step.halted,
+            caller=step.caller,
+            given=step.given,
+            part=step.part,
+            reserving=self._wires[ROOT].reserving(),
         )
 
     def _chore(self, key: str) -> jobs.Job:
@@ -257,26 +211,32 @@ class Engine:
         step.reason, step.timed_out, step.memo = None, False, []
         wires = self._wires[step.scope]
         match outcome:
-            case jobs.Done(sent, undo):
+            case jobs.Done(sent, undo, then, answer):
+                if step.caller and (then or answer):
+                    self.state.steps[step.caller].rounds, self.state.steps[step.caller].memo = then, answer
                 if undo is not None:
                     self.state.undoable += 1
                     wires.scope.undo.append(Parcel([self.state.undoable, undo]))
-                self._end(step, sent)
+                self._end(key, step, sent)
             case jobs.Failed(error, sent):
                 if step.undoes is not None:
                     message = f"Undoing step {key.removesuffix(':undo')} failed: {error.message}"
                     _note(self.state.errors, Note("undo-failed", message, step.node))
+                elif step.caller:
+                    if step.vital:
+                        caller = self.state.steps[step.caller]
+                        caller.rounds, caller.memo = [], [Parcel({"error": asdict(error)})]
                 elif step.node not in wires.topology.handled:
                     if wires.graph.keep_going:
                         where = f" (in step {key})" if step.scope else ""
                         _note(self.state.errors, replace(error, message=error.message + where))
                     else:
                         self._fail(step.scope, error)
-                self._end(step, sent)
+                self._end(key, step, sent)
             case jobs.Withdrawn():
-                self._end(step, {})
+                self._end(key, step, {})
             case _ if self.state.cancelled:
-                self._end(step, {})
+                self._end(key, step, {})
             case jobs.Waiting(reason, deadline, signal, memo):
                 step.reason, step.memo = reason, memo
                 if step.halted or (step.nudged and reason is not Reason.TIMER):
@@ -292,25 +252,39 @@ class Engine:
             case jobs.Spawned(fan):
                 step.phase, step.fan = Phase.CHILDREN, replace(fan, stopped=step.halted)
                 self._tend(key, step)
+            case jobs.Calling(rounds, until):
+                step.phase, step.rounds, step.deadline = Phase.CALLING, rounds, until
+                if until:
+                    self._timed[key] = step
+                self._next_round(key, step)
 
     def _resume(self, key: str, step: Step) -> None:
         self.waiting.pop(key, None)
+        self._timed.pop(key, None)
         step.phase, step.deadline, step.signal = Phase.READY, None, None
-        self._candidates[self._lane(step)][key] = None
+        self._agenda.add(self._lane(step), key)
 
-    def _end(self, step: Step, sent: ByWire) -> None:
+    def _end(self, key: str, step: Step, sent: ByWire) -> None:
         """Delivers a step's outputs once those of the node's earlier firings have gone."""
         wires, steps = self._wires[step.scope], self.state.steps
         step.phase, step.sent, step.args, step.approved, step.fan = Phase.DONE, sent, {}, [], None
+        step.given = []
+        if step.part:
+            self._agenda.load -= size(self.node_of(steps.pop(key)))
+            self._returned(key, step)
+            return
         firings = wires.scope.open[step.node]
         while firings and steps[firings[0]].phase is Phase.DONE:
-            self._load -= _size(self.node_of(step))
-            self._offer(step.scope, wires.deliver(steps.pop(firings.pop(0)).sent))
+            self._agenda.load -= size(self.node_of(step))
+            self._agenda.add_nodes(step.scope, wires.deliver(steps.pop(firings.pop(0)).sent))
         if not firings:
             del wires.scope.open[step.node]
         if step.undoes is None and wires.able & wires.topology.bit[step.node]:
-            self._offer(step.scope, [step.node])
+            self._agenda.add_nodes(step.scope, [step.node])
+        for later in firings if step.caller else ():
+            self._agenda.add(self._lane(steps[later]), later)
         self._settle(step.scope)
+        self._returned(key, step)
 
     def _wake(self, target: str | None) -> None:
         steps = self.state.steps
@@ -341,6 +315,45 @@ class Engine:
         for _, key in sorted(due):
             self.waiting[key].timed_out = True
             self._resume(key, self.waiting[key])
+        for key, step in sorted(self._timed.items(), key=lambda item: item[0]):
+            if step.deadline and step.deadline <= now and self._timed.pop(key, None):
+                step.timed_out, step.deadline = True, None
+                self._stop_calls(key)
+
+    # Agents
+
+    def _next_round(self, key: str, step: Step) -> None:
+        if step.halted or step.timed_out or not step.rounds:
+            step.rounds = []
+            self._release(key, step)
+            return
+        for call in step.rounds.pop(0):
+            self._call(key, step, call)
+
+    def _call(self, caller: str, agent: Step, call: Call) -> None:
+        wires = self._wires[agent.scope]
+        args = {} if call.node == agent.node else wires.lent(call.node, agent.args)
+        step = Step(
+            agent.scope, call.node, Phase.READY, args, caller=caller, given=call.given, part=call.part, vital=call.vital
+        )
+        self.state.steps[call.step] = step
+        self._agenda.load += size(self.node_of(step))
+        self._children.setdefault(caller, {})[call.step] = None
+        if not call.part:
+            wires.scope.fired[call.node] = wires.scope.fired.get(call.node, 0) + 1
+            wires.scope.open.setdefault(call.node, []).append(call.step)
+        self._resume(call.step, step)
+
+    def _returned(self, key: str, step: Step) -> None:
+        if step.caller:
+            del self._children[step.caller][key]
+            if not self._children[step.caller]:
+                del self._children[step.caller]
+                self._next_round(step.caller, self.state.steps[step.caller])
+
+    def _stop_calls(self, caller: str) -> None:
+        for key in list(self._children.get(caller, ())):
+            self._halt(key)
 
     # Scopes
 
@@ -355,20 +368,20 @@ class Engine:
         self._children.setdefault(caller, {})[key] = None
         self._chores[key] = None
         self._tend(caller, step)
-        self._load += _size(self._wires[key].graph)
+        self._agenda.load += size(self._wires[key].graph)
 
     def _tend(self, key: str, step: Step) -> None:
         """Lets a step with a fan open another scope or, after the last, gather the results."""
         fan = step.fan
         if fan and not fan.stopped and fan.started < fan.total:
-            self._candidates[Lane.BURST][key] = None
+            self._agenda.add(Lane.BURST, key)
         elif key not in self._children:
             self._release(key, step)
 
     def _settle(self, key: str) -> None:
         wires = self._wires[key]
         if wires.scope.opened and not wires.scope.stopped:
-            self._offer(key, wires.close())
+            self._agenda.add_nodes(key, wires.close())
         if not wires.scope.open and not wires.able:
             self._chores[key] = None
 
@@ -377,9 +390,8 @@ class Engine:
             self._fail(event.scope, event.failure)  # It undoes its steps, and is then closed again.
             return
         scope = self.state.scopes.pop(event.scope)
-        self._load -= _size(self._wires.pop(event.scope).graph)
-        self._candidates[Lane.BURST].update(dict.fromkeys(self._too_shallow))
-        self._too_shallow = []
+        self._agenda.load -= size(self._wires.pop(event.scope).graph)
+        self._agenda.scope_closed()
         if scope.caller is None:
             return
         step, siblings = self.state.steps[scope.caller], self._children[scope.caller]
@@ -412,17 +424,22 @@ class Engine:
         """Nothing new starts in a scope. Running steps finish, waits are withdrawn, and undoing goes on."""
         wires = self._wires[key]
         wires.scope.stopped, wires.able = True, 0
-        for step_key in [step_key for firings in wires.scope.open.values() for step_key in firings]:
-            step = self.state.steps.get(step_key)
-            if step is None or (step.undoes is not None and not self.state.cancelled):
-                continue
-            step.halted = True
-            if step.phase is Phase.CHILDREN and step.fan:
-                self._stop_fan(step_key, step.fan)
-                self._tend(step_key, step)
-            elif step.phase in (Phase.READY, Phase.WAITING):
-                self._release(step_key, step)
+        for step in [step for firings in wires.scope.open.values() for step in firings]:
+            self._halt(step)
         self._settle(key)
+
+    def _halt(self, key: str) -> None:
+        step = self.state.steps.get(key)
+        if step is None or (step.undoes is not None and not self.state.cancelled):
+            return
+        step.halted = True
+        if step.phase is Phase.CHILDREN and step.fan:
+            self._stop_fan(key, step.fan)
+            self._tend(key, step)
+        elif step.phase is Phase.CALLING:
+            self._stop_calls(key)
+        elif step.phase in (Phase.READY, Phase.WAITING):
+            self._release(key, step)
 
     def _stop_fan(self, caller: str, fan: Fan) -> None:
         fan.stopped = True
@@ -433,12 +450,7 @@ class Engine:
         """Lets a step that waited be called for the last time."""
         self._resume(key, step)
         if self.state.cancelled:  # The record of a cancelled run is closed all at once, at its end.
-            self._end(step, {})
-
-
-def _size(part: Node | Graph) -> int:
-    """What an open step or scope counts for: each of its wires may hold a value."""
-    return 1 + len(part.wires) // 8
+            self._end(key, step, {})
 
 
 def _note(notes: list[Note], note: Note) -> None:

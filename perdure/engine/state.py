@@ -26,6 +26,7 @@ class Reason(StrEnum):
     TIMER = "timer"
     BUDGET = "budget"
     CREDITS = "credits"
+    RUN = "run"
     OUTCOME_UNKNOWN = "outcome_unknown"
     PAUSED = "paused"
 
@@ -35,6 +36,7 @@ class Phase(StrEnum):
     RUNNING = "running"
     WAITING = "waiting"
     CHILDREN = "children"
+    CALLING = "calling"
     DONE = "done"
     """Finished, with outputs that wait for an earlier firing of the node."""
 
@@ -62,6 +64,18 @@ class Fan:
 
 
 @dataclass(slots=True)
+class Call:
+    """A step that an agent asks for: a firing of a tool's node, or a `part` of a node."""
+
+    step: str
+    node: str
+    given: Parcels = field(default_factory=list)
+    part: str = ""
+    vital: bool = False
+    """If it fails, so does the agent. Otherwise the next turn finds the failure in the record."""
+
+
+@dataclass(slots=True)
 class Step:
     scope: str
     node: str
@@ -83,6 +97,12 @@ class Step:
     halted: bool = False
     fan: Fan | None = None
     sent: ByWire = field(default_factory=dict)
+    rounds: list[list[Call]] = field(default_factory=list)
+    """For an agent: the calls still to come. Those of a round run side by side, once the round before has ended."""
+    caller: str | None = None
+    given: Parcels = field(default_factory=list)
+    part: str = ""
+    vital: bool = False
 
 
 @dataclass(slots=True)
@@ -131,6 +151,7 @@ class State:
         for scope in self.scopes.values():
             yield from (scope.item, scope.undo, *scope.queues.values(), *scope.last.values())
         for step in self.steps.values():
-            yield from (step.approved, step.memo, *step.args.values(), *step.sent.values())
+            yield from (step.approved, step.memo, step.given, *step.args.values(), *step.sent.values())
+            yield from (call.given for calls in step.rounds for call in calls)
             if step.fan:
                 yield from (step.fan.inputs, step.fan.items or [], step.fan.labels, step.fan.results)

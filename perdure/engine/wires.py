@@ -58,8 +58,17 @@ class Wires:
                     del scope.queues[index]
             if wire.static and not node.once:
                 scope.last[index] = list(args[index])
-        # The graph's inputs that an undo reads stay queued for every firing.
-        return args | {i: list(scope.queues[i]) for i in (node.undo.wires if node.undo else ()) if i in scope.queues}
+        return args | self._for_undo(name)
+
+    def lent(self, tool: str, taken: ByWire) -> ByWire:
+        """A call's arguments, out of those that its agent took."""
+        wires, own = self.graph.wires, self.graph.nodes[tool].wires
+        return {i: list(taken[copy]) for copy in taken for i in own if wires[copy].lends == i} | self._for_undo(tool)
+
+    def _for_undo(self, name: str) -> ByWire:
+        """The graph's inputs that an undo reads stay queued for every firing."""
+        undo, queues = self.graph.nodes[name].undo, self.scope.queues
+        return {index: list(queues[index]) for index in (undo.wires if undo else ()) if index in queues}
 
     def close(self) -> list[str]:
         """Closes the wires that nothing can reach any more, and gives the nodes that can fire as a result."""
@@ -76,6 +85,11 @@ class Wires:
             able += self.review([wire.node] if wire.node else [])
         self._unclosed = [index for index in self._unclosed if index not in scope.closed]
         return able
+
+    def reserving(self) -> list[str]:
+        topology = self.topology
+        live = self.able | sum(topology.bit[name] for name in self.scope.open) if topology.reserving else 0
+        return [name for name in topology.reserving if live & (topology.bit[name] | topology.above[name])]
 
     def outputs(self) -> dict[str, Parcels]:
         queues, wires = self.scope.queues, self.graph.wires

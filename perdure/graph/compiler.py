@@ -6,7 +6,7 @@ from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from perdure.errors import Invalid, Problem
-from perdure.graph import model, plan
+from perdure.graph import model, plan, tools
 from perdure.graph.catalog import BlockSpec, Catalog
 from perdure.graph.durations import seconds
 from perdure.graph.explain import suggest
@@ -71,16 +71,18 @@ class _Compiler:
 
     def _body(self, body: model.Body, at: Path) -> plan.Graph:
         wiring, settings = Wiring(body, at, self._catalog, self._report, self._graph.graphs), self._graph.settings
-        tools = {tool for node in body.nodes.values() for tool in node.tools}
+        called = {tool for node in body.nodes.values() for tool in node.tools}
         nodes = {}
         for name, node in body.nodes.items():
             here = (*at, "nodes", name)
             self._check_name(name, here)
-            self._check_tools(node, body, here)
+            tools.check_tools(node, self._catalog.get(node.block), body, here, self._report)
             if node.reserve and at:
                 hint = "Put it on the node that runs this sub-graph."
                 self._report.add((*here, "reserve"), "invalid-value", "A sub-graph's node can have no reserve.", hint)
-            nodes[name] = self._node(name, node, here, wiring, tool=name in tools)
+            compiled = self._node(name, node, here, wiring, tool=name in called)
+            nodes[name] = replace(compiled, tools=tuple(dict.fromkeys(t for t in node.tools if t in body.nodes)))
+        tools.lend_wires(nodes, wiring, at, self._report)
         outputs = {name: wiring.output(name, wire) for name, wire in body.outputs.items()}
         graph = plan.Graph(
             nodes=nodes,
@@ -90,6 +92,7 @@ class _Compiler:
             max_steps=settings.max_steps,
             keep_going=settings.on_error == "continue",
             wait_for_review=settings.wait_for_review,
+            description=body.description,
         )
         self._wires += sum(len(wire.sources) for wire in graph.wires)
         if self._wires > MAX_WIRES:
@@ -110,15 +113,19 @@ class _Compiler:
             hint = "Give a path beside the graph file." if spec.type == "file" else f"Give {spoken(spec.type)}."
             message = f"The default {shown(spec.default)} is not of type {spec.type}."
             self._report.add((*at, "default"), "invalid-value", message, hint)
-        return plan.Input(spec.type, spec.required, spec.default)
+        return plan.Input(spec.type, spec.required, spec.default, spec.description)
 
     def _node(self, name: str, node: model.Node, at: Path, wiring: Wiring, *, tool: bool) -> plan.Node:
-        compiled = self._action(name, node, at, wiring, partial=tool)
+        compiled = self._action(name, node, at, wiring, tool=node if tool else None)
         approval, spec = node.approval, self._catalog.get(node.block)
         if approval is None and spec and spec.sensitive and self._graph.settings.wait_for_sensitive:
             approval = model.Approval()
         undo = self._action(name, node.undo, (*at, "undo"), wiring, undo=True) if node.undo else None
-        return replace(
+        if node.parameters is not None and not tool:
+            hint = 'List the node under an agent\'s "tools", or remove them.'
+            self._report.add((*at, "parameters"), "invalid-value", "Only a tool has parameters.", hint)
+        parameters = {key: self._input(v, (*at, "parameters", key)) for key, v in (node.parameters or {}).items()}
+        compiled = replace(
             compiled,
             wires=(*compiled.wires, *wiring.after(name, node, at)),
             tool=tool,
@@ -126,21 +133,43 @@ class _Compiler:
             approval=approval.model_dump(exclude_defaults=True) if approval else None,
             undo=undo,
             reserve=node.reserve,
+            description=node.description,
+            parameters=None if node.parameters is None else parameters,
+            sample=node.sample,
+        )
+        if spec is None:
+            return compiled
+        for finding in spec.check_sample(node.sample or {}):
+            self._report.add((*at, "sample", *finding.path), finding.code, finding.message, finding.hint)
+        return replace(
+            compiled, parts=tools.parts_of(compiled, spec, self._catalog, [wiring.wires[i] for i in compiled.wires])
         )
 
     def _action(
-        self, name: str, action: model.Action, at: Path, wiring: Wiring, *, partial: bool = False, undo: bool = False
+        self,
+        name: str,
+        action: model.Action,
+        at: Path,
+        wiring: Wiring,
+        *,
+        tool: model.Node | None = None,
+        undo: bool = False,
     ) -> plan.Node:
         wires, wired = wiring.into(name, action, at, undo=undo)
-        if not (spec := self._catalog.get(action.block)):
+        if not (spec := self._catalog.get(action.block)) or spec.internal:
             if not {at, (*at, "block")} & self._report.damaged and not self._report.full:
                 hint = suggest(action.block, sorted(self._catalog), "`perdure blocks` lists them:")
                 self._report.add((*at, "block"), "unknown-block", f"There is no block {shown(action.block)}.", hint)
             return plan.Node(action.block, wires=tuple(wires))
-        complete = not partial and not any(
+        if tool:
+            wired |= tools.parameter_paths(tool, spec, wired, at, self._report)
+        if undo and spec.parts:
+            self._report.add((*at, "block"), "invalid-undo", "An agent cannot be an undo.", "Run it in a sub-graph.")
+        open_ended = tool is not None and tool.parameters is None
+        complete = not open_ended and not any(
             part[: len(at)] == at and "retry" not in part for part in self._report.damaged
         )
-        self._check_inputs(spec, action, wired, at, complete)
+        self._check_inputs(spec, action, wired, at, complete, open_ended)
         retry, delay = action.retry, seconds(action.retry.delay)
         return plan.Node(
             block=spec.id,
@@ -152,11 +181,14 @@ class _Compiler:
             ),
             timeout=seconds(action.timeout) if action.timeout else plan.Node.timeout,
             credential=action.credential,
-            calls=None if spec.supplies is None else self._callee(spec.supplies, action, wired, at),
+            calls=None if spec.supplies is None else self._callee(spec.supplies, action, wired, at, open_ended),
             constants=action.with_,
         )
 
-    def _check_inputs(self, spec: BlockSpec, action: model.Action, wired: Set[Path], at: Path, complete: bool) -> None:
+    def _check_inputs(
+        self, spec: BlockSpec, action: model.Action, wired: Set[Path], at: Path, complete: bool, open_ended: bool
+    ) -> None:
+        """The model fills in whatever an `open_ended` node leaves unset."""
         add, pins = self._report.add, spec.inputs["properties"]
         for pin in sorted(action.with_.keys() - pins.keys()):
             hint = suggest(pin, pins, "Its inputs are")
@@ -164,7 +196,7 @@ class _Compiler:
         if action.credential and not spec.takes_credential:
             add((*at, "credential"), "invalid-value", f"{spec.id} uses no credential.", 'Remove "credential".')
         constants = {pin: value for pin, value in action.with_.items() if pin in pins}
-        for finding in spec.check(constants, wired):
+        for finding in spec.check(constants, {*wired, ("values",)} if open_ended else wired):
             add((*at, "with", *finding.path), finding.code, finding.message, finding.hint)
         for pin in spec.inputs.get("required", ()) if complete else ():
             if pin not in constants and not any(path[0] == pin for path in wired):
@@ -184,16 +216,9 @@ class _Compiler:
                 message = f'"{pin}" is wired, so it is used as it is and "values" is ignored.'
                 add((*at, "from", pin), "wired-template", message, 'Only text written under "with" is a template.')
 
-    def _check_tools(self, node: model.Node, body: model.Body, at: Path) -> None:
-        spec = self._catalog.get(node.block)
-        if node.tools and spec and not spec.takes_tools:
-            self._report.add((*at, "tools"), "invalid-value", f"{spec.id} cannot call tools.", 'Remove "tools".')
-        for index, tool in enumerate(node.tools):
-            if tool not in body.nodes:
-                hint = suggest(tool, body.nodes, "The nodes are")
-                self._report.add((*at, "tools", index), "unknown-node", f"There is no node {shown(tool)}.", hint)
-
-    def _callee(self, supplied: Set[str], action: model.Action, wired: Set[Path], at: Path) -> str | None:
+    def _callee(
+        self, supplied: Set[str], action: model.Action, wired: Set[Path], at: Path, open_ended: bool
+    ) -> str | None:
         """The sub-graph that a node runs, checked against the inputs that the node gives it."""
         add, name = self._report.add, action.with_.get("graph")
         if ("graph",) in wired:
@@ -210,7 +235,7 @@ class _Compiler:
         for key in sorted(given.keys() - declared.keys()):
             hint = suggest(key, declared, "Its inputs are")
             add((*at, given[key]), "unknown-input", f'The sub-graph "{name}" has no input {shown(key)}.', hint)
-        for key, spec in declared.items() if ("inputs",) not in wired else ():
+        for key, spec in declared.items() if ("inputs",) not in wired and not open_ended else ():
             if spec.required and key not in given and key not in supplied:
                 hint = f'Set inputs.{key} under "with", or wire it under "from".'
                 add(at, "missing-input", f'The sub-graph "{name}" needs the input {shown(key)}.', hint)

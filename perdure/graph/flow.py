@@ -23,7 +23,8 @@ class Flow:
         self._topology = Topology(graph)
         self.fires_once = {INPUTS}
         for name in self._topology.order:
-            if all(self._once(graph.wires[index]) for index in graph.nodes[name].wires):
+            node = graph.nodes[name]
+            if not node.tool and all(self._once(graph.wires[index]) for index in node.wires):
                 self.fires_once.add(name)
         self.wires = tuple(
             replace(wire, static=self._once(wire) if origin.static is None else origin.static)
@@ -62,10 +63,10 @@ class Flow:
         while queue:
             name = queue.pop()
             wires = [self.wires[index] for index in self._graph.nodes[name].wires]
-            if name not in able and all(
-                wire.optional or wire.collect or any(source.node in able for source in wire.sources) for wire in wires
-            ):
+            fed = all(wire.optional or wire.collect or any(s.node in able for s in wire.sources) for wire in wires)
+            if name not in able and (not able.isdisjoint(callers) if (callers := topology.callers[name]) else fed):
                 able.add(name)
+                queue += self._graph.nodes[name].tools
                 queue += [target for index in topology.outgoing[name] if (target := self.wires[index].node)]
         stuck = [name for name in self._graph.nodes if name not in able and topology.on_cycle(name)]
         cycles: dict[int, list[str]] = {}

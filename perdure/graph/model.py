@@ -78,6 +78,7 @@ class Wire(Part):
     missing: Literal["fail", "skip"] = "fail"
 
 
+AnyInput = Annotated[Input, BeforeValidator(_short_form("type"))]
 AnyWire = Annotated[Wire, BeforeValidator(_short_form("source"))]
 
 
@@ -119,19 +120,22 @@ class Action(Part):
 
 
 class Node(Action):
+    description: str = ""
     after: Annotated[list[AnyWire], BeforeValidator(_one_or_many)] = []
     concurrency: int | None = Field(default=None, ge=1, le=MAX_CONCURRENCY)
     approval: Annotated[Approval | None, BeforeValidator(_switch)] = None
     undo: Action | None = None
     tools: list[str] = []
+    parameters: dict[str, AnyInput] | None = None
     reserve: Credits = 0
+    sample: dict[str, Json] | None = None
 
 
 class Body(Part):
     """What a graph and its sub-graphs have in common."""
 
     description: str = ""
-    inputs: Annotated[dict[str, Annotated[Input, BeforeValidator(_short_form("type"))]], _Empty] = {}
+    inputs: Annotated[dict[str, AnyInput], _Empty] = {}
     nodes: dict[str, Node]
     outputs: Annotated[dict[str, AnyWire], _Empty] = {}
 

@@ -91,3 +91,10 @@ def overlay(base: Json, path: Path, value: Json) -> Json:
         items[part] = overlay(items[part], rest, value)
         return items
     raise PathError(f"{spoken(kind_of(base))} cannot take a part {shown(part)}")
+
+
+def underlay(base: Json, extra: Json) -> Json:
+    """`base`, with those parts of `extra` that it lacks."""
+    if not (isinstance(base, dict) and isinstance(extra, dict)):
+        return base
+    return base | {key: underlay(base[key], value) if key in base else value for key, value in extra.items()}

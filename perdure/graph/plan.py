@@ -40,6 +40,8 @@ class Wire:
     optional: bool = False
     collect: bool = False
     skip: bool = False
+    lends: int | None = None
+    """The wire of a tool, for whose calls an agent takes this value."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,14 @@ class Retry:
     delay: float = 1
     backoff: float = 2
     max_delay: float = 60
+
+
+@dataclass(frozen=True)
+class Input:
+    type: str = "any"
+    required: bool = True
+    default: Json = None
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,13 +79,15 @@ class Node:
     reserve: float = 0
     """The credits of the run's budget that other nodes must leave for it."""
     constants: dict[str, Json] = field(default_factory=dict)
+    tools: tuple[str, ...] = ()
+    parts: "dict[str, Node]" = field(default_factory=dict)
+    """The steps that are run on its behalf, such as an agent's turns."""
+    description: str = ""
+    parameters: dict[str, Input] | None = None
+    sample: dict[str, Json] | None = None
 
-
-@dataclass(frozen=True)
-class Input:
-    type: str = "any"
-    required: bool = True
-    default: Json = None
+    def action(self, undo: bool, part: str) -> "Node":
+        return self.parts[part] if part else self.undo if undo and self.undo else self
 
 
 @dataclass(frozen=True)
@@ -87,10 +99,11 @@ class Graph:
     max_steps: int = 10_000
     keep_going: bool = False
     wait_for_review: bool = True
+    description: str = ""
 
     def actions(self) -> list[Node]:
-        """Its nodes, and their undos."""
-        return [action for node in self.nodes.values() for action in (node, node.undo) if action]
+        """Its nodes, and their undos and parts."""
+        return [action for node in self.nodes.values() for action in (node, node.undo, *node.parts.values()) if action]
 
 
 @dataclass(frozen=True)
@@ -103,11 +116,15 @@ class Plan:
     def outline(self) -> Self:
         """The plan without users' data: all that scheduling needs, and small enough for a history."""
         graphs = {
-            key: replace(graph, inputs={}, nodes={name: _bare(node) for name, node in graph.nodes.items()})
+            key: replace(
+                graph, inputs={}, description="", nodes={name: _bare(node) for name, node in graph.nodes.items()}
+            )
             for key, graph in self.graphs.items()
         }
         return replace(self, graphs=graphs)
 
 
 def _bare(node: Node) -> Node:
-    return replace(node, constants={}, approval=node.approval and {}, undo=node.undo and _bare(node.undo))
+    undo, parts = node.undo and _bare(node.undo), {name: _bare(part) for name, part in node.parts.items()}
+    node = replace(node, constants={}, description="", parameters=None, sample=None)
+    return replace(node, approval=node.approval and {}, undo=undo, parts=parts)

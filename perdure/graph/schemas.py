@@ -14,19 +14,23 @@ def of_input(type_name: str) -> Json:
 
 def kinds_at(schema: Json, path: Path) -> frozenset[str]:
     """Empty if no value of the schema has such a part."""
-    arms = _arms(schema, schema)
+    return frozenset().union(*map(_kinds, arms_at(schema, path)))
+
+
+def arms_at(schema: Json, path: Path) -> list[Json]:
+    found = arms(schema, schema)
     for part in path:
-        arms = [inner for arm in arms for child in _children(arm, part) for inner in _arms(child, schema)]
-    return frozenset().union(*map(_kinds, arms))
+        found = [inner for arm in found for child in _children(arm, part) for inner in arms(child, schema)]
+    return found
 
 
-def _arms(schema: Json, root: Json, depth: int = 0) -> list[Json]:
+def arms(schema: Json, root: Json, depth: int = 0) -> list[Json]:
     if not isinstance(schema, dict) or depth > 20:
         return [] if schema is False else [{}]
     if "$ref" in schema:
-        return _arms(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {}), root, depth + 1)
+        return arms(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {}), root, depth + 1)
     if choices := schema.get("anyOf") or schema.get("oneOf"):
-        return [arm for choice in choices for arm in _arms(choice, root, depth + 1)]
+        return [arm for choice in choices for arm in arms(choice, root, depth + 1)]
     return [schema]
 
 

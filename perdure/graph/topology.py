@@ -13,16 +13,29 @@ class Topology:
                 self.outgoing[name].append(index)
         self.handled = {source.node for wire in graph.wires for source in wire.sources if source.pin == ERROR}
         self.streaming = sum(self.bit[name] for name, node in graph.nodes.items() if node.streams)
+        self.reserving = [name for name, node in graph.nodes.items() if node.reserve]
+        self.callers: dict[str, list[str]] = {name: [] for name in graph.nodes}
+        for name, node in graph.nodes.items():
+            for tool in node.tools:
+                self.callers[tool].append(name)
         self.order = self._upstream_first()
         self.above = self._ancestors()
         self.upstream = [self._behind(wire, self.above) for wire in graph.wires]
         # A wire that lies behind another has fewer nodes upstream, so this is the order in which they close.
         self.closing = sorted(
-            (index for index, wire in enumerate(graph.wires) if wire.node and (wire.optional or wire.collect)),
+            (
+                index
+                for index, wire in enumerate(graph.wires)
+                if wire.node and wire.sources and (wire.optional or wire.collect)
+            ),
             key=lambda index: self.upstream[index].bit_count(),
         )
         merges = {index for index, wire in enumerate(graph.wires) if len({source.node for source in wire.sources}) > 1}
-        merging = sum(self.bit[name] for name, node in graph.nodes.items() if not merges.isdisjoint(node.wires))
+        merging = sum(
+            self.bit[name]
+            for name, node in graph.nodes.items()
+            if not merges.isdisjoint(node.wires) or self.callers[name][1:]
+        )
         self.merged = {
             i for i, wire in enumerate(graph.wires) if wire.collect and (i in merges or self.upstream[i] & merging)
         }
@@ -54,6 +67,7 @@ class Topology:
                 stack.append((name, True))
                 wires = self.graph.nodes[name].wires
                 stack += [(source.node, False) for index in wires for source in self.graph.wires[index].sources]
+                stack += [(caller, False) for caller in self.callers[name]]
         return order
 
     def _ancestors(self) -> dict[str, int]:
@@ -65,6 +79,8 @@ class Topology:
                 mask = 0
                 for index in self.graph.nodes[name].wires:
                     mask |= self._behind(self.graph.wires[index], above)
+                for caller in self.callers[name]:
+                    mask |= self.bit[caller] | above[caller]
                 changed |= mask != above[name]
                 above[name] = mask
         return above

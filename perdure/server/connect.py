@@ -34,7 +34,11 @@ async def connected(settings: Settings) -> AsyncIterator[Platform]:
         if settings.owner_key:
             await workspaces.ensure_owner(database, settings.owner_key)
         temporal = await temporal_client(settings, cipher.converter())
-        yield Platform(settings, database, temporal, installed(), Vault(session), cipher)
+        platform = Platform(settings, database, temporal, installed(), Vault(session), cipher)
+        try:
+            yield platform
+        finally:
+            await platform.network.close()
     finally:
         await session.close()
         await database.close()

@@ -49,6 +49,8 @@ class Caller:
     """The key or session that they came with."""
     address: str | None = None
     workspace_name: str = ""
+    scopes: list[Scope] | None = None
+    """None for all that the role allows."""
 
     def has_role(self, role: Role) -> bool:
         return get_args(Role).index(self.role) >= get_args(Role).index(role)
@@ -62,7 +64,7 @@ class Caller:
             self.require_role(LEAST_ROLE[scope])
         if scope == "admin" and self.workspace_name != FIRST_WORKSPACE:
             raise Forbidden(f'This is for operators: the owners of the workspace "{FIRST_WORKSPACE}".')
-        if self.key and self.key.scopes is not None and scope not in self.key.scopes:
+        if self.scopes is not None and scope not in self.scopes:
             raise Forbidden(f'This needs a key with the scope "{scope}". Make one with `perdure key create`.')
 
     def may(self, scope: Scope) -> bool:
@@ -134,7 +136,7 @@ async def _identify(session: Session, kind: str, address: str | None, match: Any
             raise Unauthorized("The API key is not known here. `perdure token` prints the owner's.")
         raise Unauthorized(f"The API key {ended}. Ask for another, or make one with `perdure key create`.")
     key, role, name, workspace_name, rate = found
-    return Caller(key.workspace_id, name, role, key, address, workspace_name), rate
+    return Caller(key.workspace_id, name, role, key, address, workspace_name, key.scopes), rate
 
 
 def _ended(key: ApiKey) -> str | None:

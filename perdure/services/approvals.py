@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from uuid import UUID
 
+from sqlalchemy import literal
 from sqlmodel import col, select
 
 from perdure.blocks.failures import BlockError
@@ -16,7 +17,7 @@ from perdure.graph.durations import seconds
 from perdure.graph.edits import misfits
 from perdure.graph.explain import listed
 from perdure.graph.values import Json, digest
-from perdure.services import audit, records
+from perdure.services import audit, records, runs
 from perdure.services.access import Caller
 from perdure.services.people import members
 from perdure.services.platform import Platform
@@ -101,7 +102,8 @@ async def listing(
     platform: Platform, workspace: UUID, run: UUID | None, status: str | None, paging: Paging
 ) -> Page[Approval]:
     query = select(Approval).where(Approval.workspace_id == workspace)
-    query = query.where(Approval.run_id == run) if run else query
+    if run:
+        query = query.where(col(Approval.run_id).in_(runs.started_by(run).union(select(literal(run)))))
     query = query.where(Approval.status == status) if status else query
     async with platform.database.transaction() as session:
         return await page(session, query, paging, Approval.created_at, Approval.id)

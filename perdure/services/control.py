@@ -3,6 +3,8 @@
 from typing import Literal
 from uuid import UUID
 
+from pydantic_core import to_json
+from sqlalchemy import String, cast
 from sqlmodel import col, select
 
 from perdure.blocks.failures import BlockError
@@ -11,7 +13,7 @@ from perdure.engine.parcels import Parcel
 from perdure.engine.state import Reason
 from perdure.errors import Conflict, Invalid, NotFound
 from perdure.graph.values import Json
-from perdure.services import audit, outbox, records
+from perdure.services import audit, outbox, records, runs
 from perdure.services.access import Caller
 from perdure.services.platform import Platform
 from perdure.store import ledger
@@ -24,22 +26,19 @@ SIGNAL_BYTES = 500
 """A larger payload travels by reference, since signals pile up in a history even while no worker runs."""
 
 
-def _check_live(run: Run) -> None:
+def check_live(run: Run) -> None:
     if run.finished_at or run.status == "cancelled":
         raise Conflict(f"The run has ended: it is {run.status}.", code="run-ended")
 
 
 async def cancel(platform: Platform, caller: Caller, run_id: UUID, *, force: bool = False) -> Run:
-    """From this commit on, no step begins and no approval can be decided. `force` does not wait for a worker."""
+    """`force` does not wait for a worker."""
     async with platform.journal(caller.workspace, run_id) as journal:
         run = journal.run
         if run.status != "cancelled":
-            _check_live(run)
-            run.status = "cancelled"
-            journal.log("run.cancelling", by=caller.name)
+            check_live(run)
             audit.record(journal.session, caller, "run.cancelled", run.id)
-            await records.withdraw_approvals(journal)
-            journal.post(outbox.CANCEL)
+            await records.begin_cancel(journal, caller.name)
         if force and run.finished_at is None:
             await records.close(journal, "cancelled", [])
             journal.post(outbox.TERMINATE)
@@ -48,7 +47,7 @@ async def cancel(platform: Platform, caller: Caller, run_id: UUID, *, force: boo
 
 async def set_paused(platform: Platform, caller: Caller, run_id: UUID, paused: bool) -> Run:
     async with platform.journal(caller.workspace, run_id) as journal:
-        _check_live(run := journal.run)
+        check_live(run := journal.run)
         if run.paused != paused:
             run.paused = paused
             journal.log("run.paused" if paused else "run.resumed", by=caller.name)
@@ -57,15 +56,22 @@ async def set_paused(platform: Platform, caller: Caller, run_id: UUID, paused: b
     return run
 
 
+async def was_sent(journal: Journal, event: str, key: str | None) -> bool:
+    if key is None:
+        return False
+    events = select(Event.data).where(Event.run_id == journal.run.id, Event.type == event)
+    same = cast(Event.data, String).contains(to_json(key).decode(), autoescape=True)  # JSON operators refuse NUL.
+    return any(data["key"] == key for data in await journal.session.exec(events.where(same)))
+
+
 async def send_signal(
     platform: Platform, caller: Caller, run_id: UUID, name: str, payload: Json, key: str | None
 ) -> Run:
     """The same `key` again sends nothing."""
     async with platform.journal(caller.workspace, run_id) as journal:
-        sent = select(Event.id).where(Event.run_id == run_id, Event.type == "run.signalled")
-        if key and (await journal.session.exec(sent.where(col(Event.data)["key"].as_string() == key).limit(1))).first():
+        if await was_sent(journal, "run.signalled", key):
             return journal.run
-        _check_live(journal.run)
+        check_live(journal.run)
         parcel = journal.values.parcel(payload, SIGNAL_BYTES)
         journal.log("run.signalled", signal=name, by=caller.name, key=key)
         journal.command("signal", name=name, payload=adapter(Parcel).dump_python(parcel, exclude_defaults=True))
@@ -73,15 +79,27 @@ async def send_signal(
 
 
 async def set_budget(platform: Platform, caller: Caller, run_id: UUID, credits: float | None) -> Run:
+    """For a run that only shares another's budget, it is that budget that is set."""
+    if (asked := await runs.get(platform, caller.workspace, run_id)).family and asked.budget is None:
+        run_id = asked.family
     async with platform.journal(caller.workspace, run_id) as journal:
-        _check_live(run := journal.run)
+        check_live(run := journal.run)
         budget = None if credits is None else ledger.micros(credits)
-        if budget is not None and budget < run.cost + run.held:
-            raise Conflict(f"The run has spent or holds {(run.cost + run.held) / ledger.MICROS:g} credits. Give more.")
+        used = run.cost + run.held
+        if run.family == run.id:
+            await ledger.account(journal.session, run.workspace_id, lock=True)
+            used = sum((await ledger.family_sums(journal.session, run))[1:])
+        if budget is not None and budget < used:
+            raise Conflict(f"The run has spent or holds {used / ledger.MICROS:g} credits. Give more.")
         run.budget = budget
         journal.log("run.budget", budget=credits, by=caller.name)
         audit.record(journal.session, caller, "run.budget-set", run.id, budget="none" if credits is None else credits)
         await records.wake_spenders(journal)
+        live = select(Run.id).where(Run.family == run.id, Run.id != run.id, col(Run.finished_at).is_(None))
+        others = (await journal.session.exec(live)).all() if run.family else ()
+    for other in others:
+        async with platform.journal(caller.workspace, other) as journal:
+            await records.wake_spenders(journal)
     return run
 
 
@@ -117,9 +135,9 @@ async def resolve(
                 return journal.run
             if earlier := step.resolution:
                 raise Conflict(f"{earlier['by']} already chose {earlier['action']} for this step at {earlier['at']}.")
-            _check_live(journal.run)
+            check_live(journal.run)
             raise Conflict(f"Step {step_id} is {step.status}; only a step of unknown outcome can be resolved.")
-        _check_live(journal.run)
+        check_live(journal.run)
         yields = _yields(platform, step.block, outputs)
         step.resolution = resolution | {"yields": encode(journal.values.parcel(yields))}
         step.maybe_done, step.begun = action == "done", step.begun and action != "fail"

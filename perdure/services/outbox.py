@@ -98,7 +98,7 @@ class Relay:
     async def _start(self, row: Outbox) -> None:
         body = row.body
         program = await self._plans.load(row.workspace_id, body["plan"])
-        run = messages.RunRef(row.run_id, row.workspace_id, program.ref, body["is_retry"])
+        run = messages.RunRef(row.run_id, row.workspace_id, program.ref, body["is_retry"], body.get("dry", False))
         attributes = [
             SearchAttributePair(messages.GRAPH_ATTRIBUTE, program.plan.name),
             SearchAttributePair(messages.WORKSPACE_ATTRIBUTE, str(row.workspace_id)),

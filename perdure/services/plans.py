@@ -74,11 +74,29 @@ class Plans:
         if program := self._by_version.get((workspace, name, version)):
             return program
         compiled = await self._compile_stored(workspace, name, version, sensitive=False)
-        linked = await self.link(workspace, compiled)
+        return self._by_version.put((workspace, name, version), await self.of_compiled(workspace, compiled))
+
+    async def of_compiled(self, workspace: UUID, compiled: Compiled) -> Program:
+        return await self._stored(workspace, await self.link(workspace, compiled), compiled.graph.settings.budget)
+
+    async def cautious(self, workspace: UUID, program: Program) -> Program:
+        """The same, but every step that is sensitive or cannot be repeated waits for approval, undos included."""
+
+        def guarded(node: Node) -> Node:
+            block = self._registry.blocks[node.block]
+            risky = node.approval is None and (block.sensitive or block.effect == "once")
+            return replace(node, approval={} if risky else node.approval, undo=node.undo and guarded(node.undo))
+
+        graphs = {
+            key: replace(graph, wait_for_review=True, nodes={name: guarded(n) for name, n in graph.nodes.items()})
+            for key, graph in program.plan.graphs.items()
+        }
+        return await self._stored(workspace, replace(program.plan, graphs=graphs), program.budget)
+
+    async def _stored(self, workspace: UUID, plan: Plan, budget: float | None) -> Program:
         async with self._database.transaction() as session:
-            ref = await blobs.put(session, workspace, adapter(Plan).dump_json(linked, exclude_defaults=True))
-        program = self._by_ref.put((workspace, ref), Program(ref, linked, compiled.graph.settings.budget))
-        return self._by_version.put((workspace, name, version), program)
+            ref = await blobs.put(session, workspace, adapter(Plan).dump_json(plan, exclude_defaults=True))
+        return self._by_ref.put((workspace, ref), Program(ref, plan, budget))
 
     async def compile(self, document: Document, *, sensitive: bool = False) -> Compiled:
         return await asyncio.to_thread(compile_graph, document, self._registry, wait_for_sensitive=sensitive)

@@ -10,6 +10,7 @@ from temporalio.client import Client
 
 from perdure.blocks.network import Network
 from perdure.blocks.registry import Registry
+from perdure.services.agents.transcript import Recent
 from perdure.services.encryption import Cipher
 from perdure.services.outbox import Relay
 from perdure.services.plans import Plans
@@ -34,6 +35,7 @@ class Platform:
         self.contents = Contents(database, settings.files)
         self.plans = Plans(database, registry)
         self.relay = Relay(database, temporal, self.plans)
+        self.transcripts = Recent()
         self._chunks = ChunkCache()
         self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
@@ -47,5 +49,5 @@ class Platform:
             entry = Journal(session, await journal.lock(session, workspace, run), self.values(workspace, run, session))
             yield entry
             await entry.flush()
-        if entry.posted:
-            self.relay.send_soon(run)
+        for addressee in entry.posted:
+            self.relay.send_soon(addressee)

@@ -9,10 +9,12 @@ from sqlmodel import col, select, update
 
 from perdure.engine.state import Note, Reason
 from perdure.graph.values import Json
+from perdure.services import outbox
 from perdure.store import ledger
 from perdure.store.database import Session
 from perdure.store.journal import Journal
-from perdure.store.tables import Approval, Step, now
+from perdure.store.tables import Approval, Run, Step, now
+from perdure.workflows import messages
 
 GATE = ":approval"
 """Ends the id of the step that asks for the approval of another's inputs."""
@@ -85,6 +87,26 @@ async def withdraw_approvals(journal: Journal, step: str | None = None) -> None:
         journal.log("approval.withdrawn", its_step, node, approval=str(approval))
 
 
+async def begin_cancel(journal: Journal, by: str) -> None:
+    """From this commit on, no step begins and no approval can be decided, here or in the runs that this one started."""
+    journal.run.status = "cancelled"
+    journal.log("run.cancelling", by=by)
+    await withdraw_approvals(journal)
+    await cancel_children(journal)
+    journal.post(outbox.CANCEL)
+
+
+async def cancel_children(journal: Journal, step: str | None = None) -> None:
+    """A parent's lock is taken before its children's, and those before the account's."""
+    if (run := journal.run).family:
+        live = (col(Run.finished_at).is_(None), Run.status != "cancelled", step is None or Run.parent_step == step)
+        query = select(Run).where(Run.family == run.family, Run.parent == run.id, *live).order_by(col(Run.id))
+        for child in (await journal.session.exec(query.with_for_update(key_share=True))).all():
+            await begin_cancel(its := Journal(journal.session, child, journal.values), run.started_by)
+            await its.flush()
+            journal.posted |= its.posted
+
+
 async def close(journal: Journal, status: str, errors: list[Note], *, tidy: bool = True) -> None:
     """Ends a run's record. `tidy` may be false only if no step can be open."""
     run = journal.run
@@ -92,9 +114,12 @@ async def close(journal: Journal, status: str, errors: list[Note], *, tidy: bool
         await withdraw_approvals(journal)
         for step in await journal.open_steps():
             abandon(journal, step)
+    await cancel_children(journal)
     await ledger.settle_orphans(journal.session, run)
     if run.status != "cancelled":
         run.status = status
     run.errors = [asdict(error) for error in errors]
     run.parked, run.paused, run.finished_at = False, False, now()
     journal.log(f"run.{run.status}")
+    if run.parent:  # Without a number, since that would need the parent's lock. A wake is harmless to repeat.
+        journal.post(messages.COMMAND, {"seq": 0, "kind": "wake", "step": run.parent_step}, run.parent)

@@ -9,11 +9,13 @@ from uuid import UUID
 from sqlalchemy import case, exists
 from sqlalchemy.orm import defer
 from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from perdure.engine.state import Reason
 from perdure.errors import NotFound
 from perdure.services.access import Caller, KeyWatch
 from perdure.services.platform import Platform
+from perdure.store import ledger
 from perdure.store.database import Session
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Event, Run, Step, now
@@ -53,12 +55,19 @@ async def get(platform: Platform, workspace: UUID, run_id: UUID) -> Run:
         return await _owned(session, workspace, run_id)
 
 
+def started_by(run: UUID) -> SelectOfScalar[UUID]:
+    """The runs that this one has started, and those that they have, if it is the first of them."""
+    return select(Run.id).where(Run.family == run)
+
+
 async def _waits(session: Session, run: Run) -> Sequence[Step]:
     """The steps that wait: those that wait for a person first, then the oldest."""
     if run.status != "running":
         return []
     bulky: list[Any] = [Step.inputs, Step.outputs, Step.outcome]
-    query = select(Step).where(Step.run_id == run.id, *_WAITS).options(*map(defer, bulky))
+    theirs = col(Step.run_id).in_(started_by(run.id)) & col(Step.reason).in_(FOR_A_PERSON)
+    whose = (col(Step.run_id) == run.id) | theirs if run.family == run.id else col(Step.run_id) == run.id
+    query = select(Step).where(whose, *_WAITS).options(*map(defer, bulky))
     order = (col(Step.reason).not_in(FOR_A_PERSON), col(Step.position))
     return (await session.exec(query.order_by(*order).limit(MAX_WAITS))).all()
 
@@ -71,6 +80,13 @@ async def surroundings(platform: Platform, run: Run) -> tuple[Sequence[Step], UU
         if run.finished_at:
             return [], (await session.exec(select(Run.id).where(Run.retry_of == run.id))).first()
         return await _waits(session, run), None
+
+
+async def cost_of(platform: Platform, run: Run) -> int:
+    if run.family != run.id:
+        return run.cost
+    async with platform.database.transaction() as session:
+        return (await ledger.family_sums(session, run))[1]
 
 
 async def settled(platform: Platform, caller: Caller, run_id: UUID, seconds: float) -> Run:

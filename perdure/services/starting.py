@@ -12,9 +12,10 @@ from perdure.engine.scheduler import first_state
 from perdure.errors import Conflict, Invalid
 from perdure.graph.explain import listed, suggest
 from perdure.graph.inputs import bind
-from perdure.graph.plan import ROOT
+from perdure.graph.plan import ROOT, Graph, Lane, Node, Plan
+from perdure.graph.reading import Document
 from perdure.graph.values import Json, digest, flaw
-from perdure.services import graphs, outbox, records, runs
+from perdure.services import control, graphs, outbox, records, runs
 from perdure.services.access import Caller
 from perdure.services.credentials import needs
 from perdure.services.money import credits, tiers
@@ -23,9 +24,12 @@ from perdure.services.platform import Platform
 from perdure.services.storage.inputs import FileInputs
 from perdure.store import ledger
 from perdure.store.database import Session
-from perdure.store.journal import Journal
+from perdure.store.journal import Journal, lock
 from perdure.store.tables import Outbox, Run, Step
 from perdure.store.values import decode, encode
+
+UNSTORED = 0
+"""The version of a run whose graph came with it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Order:
     version: int | None = None
     inputs: dict[str, Json] = field(default_factory=dict)
     budget: float | None = None
+    document: Document | None = None
+    """A graph that is not stored, in place of a name."""
+    dry_run: dict[str, Json] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,21 +54,35 @@ class Changes:
     step_inputs: dict[str, Json] = field(default_factory=dict)
 
 
-async def start(platform: Platform, caller: Caller, order: Order, key: str | None = None) -> Run:
-    """The same `key` again gives the same run."""
-    version = await graphs.version_of(platform, caller.workspace, order.graph, order.version)
-    program = await platform.plans.of_version(caller.workspace, order.graph, version)
+async def start(
+    platform: Platform, caller: Caller, order: Order, key: str | None = None, parent: tuple[Run, str] | None = None
+) -> Run:
+    """The same `key` again gives the same run. A run may be started by a step of its `parent`."""
+    plans, workspace = platform.plans, caller.workspace
+    if order.document:
+        version, program = UNSTORED, await plans.of_compiled(workspace, await plans.compile(order.document))
+    else:
+        version = await graphs.version_of(platform, workspace, order.graph, order.version)
+        program = await plans.of_version(workspace, order.graph, version)
+    program = await plans.cautious(workspace, program) if parent else program
     budget = program.budget if order.budget is None else order.budget
+    asked = {name: getattr(order, name) for name in ("graph", "version", "inputs", "budget")}
+    asked |= {"dry_run": order.dry_run} if order.dry_run else {}
     run = Run(
-        workspace_id=caller.workspace,
-        graph=order.graph,
+        workspace_id=workspace,
+        graph=program.plan.name,
         version=version,
         plan=program.ref,
         budget=None if budget is None else ledger.micros(budget),
+        dry_run=order.dry_run,
         idempotency_key=key,
-        request_digest=None if key is None else digest(vars(order)),
+        request_digest=None if key is None else digest(asked),
         started_by=caller.name,
+        scopes=caller.scopes,
     )
+    if parent:
+        above, run.parent_step = parent
+        run.parent, run.family, run.depth = above.id, above.family or above.id, above.depth + 1
     return await _accept(platform, run, program, order.inputs)
 
 
@@ -89,7 +110,10 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
         retry_of=old.id,
         lineage=[str(old.id), *old.lineage],
         redo=old.redo,
+        dry_run=old.dry_run,
+        depth=old.depth,
         started_by=caller.name,
+        scopes=caller.scopes,
     )
     if changes.inputs or changes.version:  # Items may move, so a step's id no longer tells it from its equals.
         run.redo = {key: chosen | {"step": None} for key, chosen in old.redo.items()}
@@ -108,6 +132,7 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
 async def _chosen_step(platform: Platform, run: Run, name: str, inputs: dict[str, Json]) -> tuple[str, str]:
     """The id and place of the step that a retry runs afresh, given its id or, if it fired once, its node."""
     query = select(Step).where(Step.run_id == run.id, (Step.id == name) | (Step.node == name), Step.status != "skipped")
+    query = query.where((col(Step.id) == name) | ~col(Step.id).regexp_match(r"\.(turn|tools)-[^.:]*$"))
     own = query.where(~col(Step.id).endswith(":undo")).order_by(col(Step.position)).limit(6)
     async with platform.database.transaction() as session:
         steps = {step.id.removesuffix(records.GATE): step for step in await session.exec(own)}
@@ -130,13 +155,18 @@ async def _accept(platform: Platform, run: Run, program: Program, given: dict[st
         raise Invalid(" ".join(f"{problem.message} {problem.hint}" for problem in problems), problems=problems)
     if reason := flaw(inputs):
         raise Invalid(f"The inputs' object {reason}.")
-    run.personal = await needs.check_plan(platform, run.workspace_id, run.started_by, program.plan)
+    run.estimate = 0 if run.dry_run else None
+    run.personal = await needs.check_plan(platform, run.workspace_id, run.started_by, _what_runs(run, program.plan))
     await files.stage(inputs)
     async with platform.database.transaction() as session:
         if earlier := await _same_request(session, run):
             return earlier
-        await credits.check_some_left(session, run.workspace_id)
-        await tiers.check_room(session, run.workspace_id)
+        if run.parent:
+            control.check_live(parent := await lock(session, run.workspace_id, run.parent))
+            parent.family = run.family
+        if not run.dry_run or run.dry_run["imitate"]:
+            await credits.check_some_left(session, run.workspace_id)
+        await tiers.check_room(session, run.workspace_id, run.family)
         await files.store(session, inputs)
         journal = Journal(session, run, platform.values(run.workspace_id, run.id, session))
         parcel = journal.values.parcel(inputs)
@@ -149,11 +179,21 @@ async def _accept(platform: Platform, run: Run, program: Program, given: dict[st
             "plan": program.ref,
             "version": run.version,
             "is_retry": run.retry_of is not None,
+            "dry": bool(run.dry_run),
             "state": snapshot.dump(first_state(parcel, deadline)),
         }
         session.add(row := Outbox(run_id=run.id, workspace_id=run.workspace_id, kind=outbox.START, body=body))
     platform.relay.send_soon(run.id, row)
     return run
+
+
+def _what_runs(run: Run, plan: Plan) -> Plan:
+    """Of a dry run, nothing but the model that imitates."""
+    if not run.dry_run:
+        return plan
+    model = run.dry_run["imitate"]
+    nodes = {"imitate": Node("ai.extract", Lane.ACTIVITY, constants={"model": model})} if model else {}
+    return Plan(plan.name, {ROOT: Graph(nodes)})
 
 
 async def _same_request(session: Session, run: Run) -> Run | None:

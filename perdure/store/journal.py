@@ -34,7 +34,7 @@ async def lock(session: Session, workspace: UUID, run_id: UUID) -> Run:
 class Journal:
     def __init__(self, session: Session, run: Run, values: Values) -> None:
         self.session, self.run, self.values = session, run, values
-        self.posted = False
+        self.posted: set[UUID] = set()
         self._events: list[dict[str, Json]] = []
 
     def log(self, type: str, step: str | None = None, node: str | None = None, **data: Json) -> int:
@@ -47,10 +47,10 @@ class Journal:
         )
         return run.events
 
-    def post(self, kind: str, body: Json = None) -> None:
-        """Leaves a message for the workflow. It is sent once this transaction commits, and after any crash."""
-        self.session.add(Outbox(run_id=self.run.id, workspace_id=self.run.workspace_id, kind=kind, body=body))
-        self.posted = True
+    def post(self, kind: str, body: Json = None, to: UUID | None = None) -> None:
+        """Leaves a message for its workflow or another's. It is sent once this commits, and after any crash."""
+        self.session.add(Outbox(run_id=to or self.run.id, workspace_id=self.run.workspace_id, kind=kind, body=body))
+        self.posted.add(to or self.run.id)
 
     def command(self, kind: str, signal: str = "command", **body: Json) -> None:
         """Posts a signal that the workflow applies exactly once, in order."""

@@ -14,6 +14,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from sqlalchemy import func
 from sqlmodel import col, select, update
 
 from perdure.errors import Conflict, Invalid
@@ -100,16 +101,28 @@ async def hold(session: Session, run: Run, charge: Charge, amount: int, kept: in
     sums = await _read(session, run.workspace_id, charge.key)
     if sums.state:
         return None
-    budget = None if run.budget is None else run.budget - kept - run.cost
+    budgets = [] if run.budget is None else [(run.budget - kept - run.cost, run.held)]
+    if run.family:
+        shared, cost, held = await family_sums(session, run)
+        budgets += [] if shared is None else [(shared - kept - cost, held)]
     room = None if sums.overage is None else sums.available + sums.overage
-    if budget is not None and amount > budget:
+    if any(amount > left for left, _ in budgets):
         return Refusal.BUDGET
     if room is not None and amount > room + sums.held:
         return Refusal.CREDITS
-    if (room is not None and amount > room) or (budget is not None and run.held + amount > budget):
+    if (room is not None and amount > room) or any(held + amount > left for left, held in budgets):
         return Refusal.BUSY
     await _write(session, run.workspace_id, run, charge, [_Move("hold", "available", "held", amount)], amount, "open")
     return None
+
+
+async def family_sums(session: Session, run: Run) -> tuple[int | None, int, int]:
+    """The budget that a run shares with others, and what they have all spent and hold. Under the account's lock,
+    these are exact."""
+    budget = func.max(Run.budget).filter(col(Run.id) == run.family)
+    query = select(budget, func.sum(Run.cost), func.sum(Run.held)).where(Run.family == run.family)
+    shared, cost, held = (await session.exec(query)).one()
+    return shared, int(cost), int(held)
 
 
 async def settle(session: Session, run: Run, charge: Charge, cost: int | None) -> None:

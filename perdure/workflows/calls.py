@@ -46,7 +46,9 @@ async def step(call: StepCall, node: Node) -> StepReply | None:
                 messages.STEP,
                 call,
                 result_type=StepReply,
-                summary=job.node + (" (approval)" if job.gate else " (undo)" if job.undo else ""),
+                summary=job.node
+                + f" ({job.part})" * bool(job.part)
+                + (" (approval)" if job.gate else " (undo)" if job.undo else ""),
                 start_to_close_timeout=timedelta(seconds=node.timeout) + _BOOKKEEPING,
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=policy,

@@ -29,6 +29,7 @@ class RunRef:
     workspace: UUID
     plan: str
     is_retry: bool = False
+    dry: bool = False
 
 
 @dataclass(frozen=True)

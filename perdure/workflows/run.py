@@ -166,7 +166,7 @@ class RunGraph:
         started = False
         while self._task_bytes <= TASK_BYTES and self._can_start():
             if isinstance(job := self._engine.take(Lane.ACTIVITY), jobs.RunStep):
-                self._task_bytes += weight([*job.args.values(), job.approved, job.memo])
+                self._task_bytes += weight([*job.args.values(), job.approved, job.memo, job.given])
                 node = self._engine.node_of(self._engine.state.steps[job.step])
                 self._launch(calls.step(StepCall(self._run, job), node), job.step)
                 started = True

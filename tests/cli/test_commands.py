@@ -211,7 +211,11 @@ def test_the_workspace_commands(ada):
     )
     assert "needs the role owner" in perdure("credits", "grant", "5", env=os.environ | remote).stderr
     assert ada.cli("credits", "ledger").stdout.splitlines()[1].split()[3:] == ["grant", "5"]
-    assert ada.cli("member", "list").stdout.split() == ["NAME", "ROLE", "ada", "owner", "bo", "approver"]
+    assert ada.cli("credits", "overage").returncode == 2
+    assert [line.split()[:2] for line in ada.cli("member", "list").stdout.splitlines()[1:]] == [
+        ["ada", "owner"],
+        ["bo", "approver"],
+    ]
     assert ada.get("/prices")["items"] == [{"model": "compatible/m", "input": 1, "output": 2}]
 
 

@@ -37,6 +37,9 @@ def test_a_secret_goes_to_its_hosts_alone_and_across_no_redirect(ada, standin, k
     standin.on("/next", Reply(307, headers={"Location": other.on("/last", "done")}))
     followed = ada.run(graph(FETCH, url=standin.on("/first", Reply(302, headers={"Location": "/next"}))))
     elsewhere = ada.run(graph(FETCH, url=f"{other.url}/last"))
+    disguised = graph(FETCH, url=f"{standin.url}/first")
+    disguised["nodes"]["get"]["with"]["headers"] = {"host": "other.example"}
+    assert ada.run(disguised)["errors"][0]["code"] == "credential-host"
     other.close()
 
     assert [call.headers.get(header) for call in standin.calls() + other.calls()] == [value, None, None]
@@ -121,15 +124,16 @@ def test_a_users_own_credential_serves_only_their_runs_and_never_falls_back_midw
     assert (ada.ended(run)["errors"][0]["code"], len(standin.calls())) == ("missing-credential", 3)
 
 
-def test_only_an_owners_base_url_may_be_private(ada):
+def test_only_an_owners_base_url_may_be_private_and_no_tenants(stack, ada):
     private = StandIn("127.0.0.2")
     private.on("/v1/chat/completions", completion("Hello."))
     bo, terms = ada.member("bo", "editor"), {"provider": "ollama", "base_url": f"{private.url}/v1", "scope": "user"}
     document = graph("nodes: {say: {block: ai.generate, with: {model: ollama/x, prompt: Hi}}}")
-    for user in (bo, ada):
+    users = (bo, stack.user(tier="standard"), ada)
+    for user in users:
         user.put("/credentials/ollama", terms)
 
-    assert [user.run(document)["status"] for user in (bo, ada)] == ["failed", "completed"]
+    assert [user.run(document)["status"] for user in users] == ["failed", "failed", "completed"]
     assert len(private.calls()) == 1
     private.close()
 

@@ -22,6 +22,10 @@ def test_the_graphs_in_the_docs_work(ada):
 
     assert ada.run(totals)["outputs"] == {"totals": [60, 13.5]}
     assert ada.post("/graphs", trip)["warnings"] == []
+    assert (
+        ada.run(examples("docs/agents.md", "yaml")[0].encode(), {"ticket": "", "order": ""}, dry_run=True)["status"]
+        == "completed"
+    )
     assert examples("README.md", "yaml")[0] in (ROOT / "examples/refund.yaml").read_text()
 
 

@@ -49,11 +49,3 @@ def test_a_wake_does_not_end_a_sleep():
         engine.apply(event)
 
     assert (engine.take(Lane.BURST), engine.next_deadline()) == (None, (100, step))
-
-
-def test_a_node_that_is_a_tool_does_not_fire_by_itself():
-    catalog = {**installed(), "test.agent": replace(installed()["flow.value"], id="test.agent", takes_tools=True)}
-    engine = opened("nodes: {sum: {block: math.calculate}, agent: {block: test.agent, tools: [sum]}}", catalog)
-    engine.apply(events.Reported(engine.take(Lane.BURST).step, jobs.Done({})))
-
-    assert engine.take(Lane.BURST).skipped == ["sum"]

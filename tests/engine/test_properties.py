@@ -141,8 +141,8 @@ def test_with_almost_no_room_a_run_still_does_all_its_work(monkeypatch, seed):
         document = random_saga(rng)
         roomy = simulate(document, seed=seed)
         with monkeypatch.context() as tight:
-            tight.setattr("perdure.engine.scheduler.MAX_OPEN", 2)
-            tight.setattr("perdure.engine.scheduler.MAX_NESTED", 4)
+            tight.setattr("perdure.engine.agenda.MAX_OPEN", 2)
+            tight.setattr("perdure.engine.agenda.MAX_NESTED", 4)
             cramped = simulate(document, seed=seed)
         steps = [sorted(job.step for what, job in result.trace if what == "Done") for result in (roomy, cramped)]
         assert cramped.status == roomy.status

@@ -138,7 +138,7 @@ def test_s20_fifty_runs_share_a_balance_through_a_kill(stack, ada, standin):
     ada.post("/graphs", document)
     with ThreadPoolExecutor(10) as pool:
         runs = list(pool.map(lambda _: ada.post("/runs", {"graph": "test"}), range(50)))
-    eventually(lambda: len(standin.calls()) > 5)
+    eventually(lambda: len(standin.calls()) > 5 and list(ada.items("/runs", status="completed")))
     stack.kill("server")
 
     def at_rest():
@@ -222,3 +222,41 @@ def test_a_block_can_be_priced_by_run_second_and_byte(ada, standin):
     assert (held, 2 <= cost < held) == (300, True)
     ada.send("DELETE", "/block-prices/http.request")
     assert ada.run(document)["cost"] == 0
+
+
+def test_an_editors_own_server_cannot_report_a_run_past_its_budget(ada, standin):
+    ada.with_model(standin, completion("ok", tokens=(999_999_999, 0)))
+    bo = ada.member("bo", "editor")
+    bo.put(
+        "/credentials/openai",
+        {"provider": "openai", "api_key": "sk-bos-key", "base_url": f"{standin.url}/v1", "scope": "user"},
+    )
+
+    assert bo.run(graph(GENERATE, model=MODEL), budget=10)["cost"] == BOUND
+
+
+def test_a_call_that_the_runs_deadline_cuts_off_is_not_free(ada, standin):
+    document = graph(
+        "settings: {timeout: 2s}\nnodes: {buy: {block: acme.buy, with: {url: $url}}}", url=standin.on("/", Held())
+    )
+    ada.run(document)
+
+    assert ada.ledger() == [("hold", 10), ("settle?", 10)]
+
+
+def test_a_branch_that_is_not_taken_keeps_no_reserve(ada, standin):
+    document = """
+        nodes:
+          choose: {block: flow.if, with: {left: 1, op: "==", right: 1}}
+          taken: {block: acme.buy, with: {url: $url}, after: choose.then}
+          other: {block: acme.buy, with: {url: $url}, after: choose.else, reserve: 10}
+    """
+
+    assert ada.run(graph(document, url=standin.on("/", 4)), budget=12)["status"] == "completed"
+
+
+def test_a_price_cut_lets_a_run_at_its_budget_go_on(ada, standin):
+    run = ada.run(graph(SHOPPING, items=[1], url=standin.on("/buy", 4)), budget=5)
+    ada.put("/block-prices", {"block": "acme.buy", "run": 1})
+
+    assert (run["status"], ada.ended(run)["cost"]) == ("waiting", 1)

@@ -17,6 +17,7 @@ from unittest import mock
 
 import asyncpg
 import httpx2
+import psutil
 from temporalio.client import Client
 
 from perdure.client.api import Api
@@ -83,11 +84,15 @@ class Stack:
             os.kill(pid, signal.SIGCONT)
 
     @contextmanager
-    def process(self, *args, **settings):
+    def process(self, *args, env=None, cwd=None, **settings):
         """A further `perdure` process on these services, with settings of its own."""
-        env = self.env | self.installation.server_env() | {f"PERDURE_{k.upper()}": v for k, v in settings.items()}
+        env = (
+            (env or self.env)
+            | self.installation.server_env()
+            | {f"PERDURE_{k.upper()}": v for k, v in settings.items()}
+        )
         with tempfile.NamedTemporaryFile() as log:
-            child = subprocess.Popen([sys.executable, "-m", "perdure", *args], env=env, stdout=log, stderr=log)
+            child = subprocess.Popen([sys.executable, "-m", "perdure", *args], env=env, cwd=cwd, stdout=log, stderr=log)
             try:
                 eventually(lambda: child.poll() is not None or "Ready" in Path(log.name).read_text())
                 assert child.poll() is None, Path(log.name).read_text()
@@ -95,6 +100,17 @@ class Stack:
             finally:
                 child.terminate()
                 child.wait(60)
+
+    @contextmanager
+    def replaced_server(self, meanwhile=lambda: None, **options):
+        """Kills the server, and runs another in its place while the supervisor sleeps."""
+        server = psutil.Process(self.installation.status().pids["server"])
+        with self.frozen("supervisor"):
+            server.kill()
+            eventually(lambda: server.status() == psutil.STATUS_ZOMBIE and server.num_threads() == 1)
+            meanwhile()
+            with self.process("server", f"--port={httpx2.URL(self.status.url).port}", **options):
+                yield
 
     @contextmanager
     def second_api(self, **settings):

@@ -148,3 +148,9 @@ def test_the_team_is_managed_from_the_command_line(ada):
     assert "bo@example.com" in says("member", "invitations")
     assert "key.revoked" in says("audit", "--action", "key")
     assert "operators" in ada.cli("workspace", "list").stderr
+
+
+def test_a_second_key_for_a_member_leaves_their_role(ada):
+    ada.member("bo", "editor")
+
+    assert ada.post("/members", {"name": "bo"})["role"] == "editor"

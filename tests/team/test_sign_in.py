@@ -160,3 +160,14 @@ def test_open_signs_the_owner_in_once_and_a_narrow_key_cannot(stack, browser):
 
     assert (first.me(), second.get(url).status_code) == (("owner", "default", "owner"), 401)
     assert operator.with_key(scopes=["admin"]).raw("POST", "/me/sign-in-link").status_code == 403
+
+
+def test_a_reset_link_does_not_outlive_its_user_or_a_new_password(stack, ada, bo, browser):
+    reset = f"/users/{bo.name}/reset"
+    stale = stack.operator().post(reset)["url"]
+    bo.submit("/auth/password", old=PASSWORD, password="another good password")
+    assert browser().get(stale).status_code == 404
+
+    stale = stack.operator().post(reset)["url"]
+    ada.send("DELETE", f"/members/{bo.name}")
+    assert browser().get(stale).status_code == 404

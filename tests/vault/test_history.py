@@ -255,10 +255,7 @@ def test_a_new_process_and_a_sealed_vault_make_runs_wait_and_lose_nothing(stack,
     ada.waiting(signalled, "signal")
     eventually(standin.calls)
 
-    stack.kill("server", wait=False)
-    eventually(lambda: stack.installation.status().pids["server"])
-    with stack.frozen("supervisor"):
-        root.sys.seal()  # The new server is still importing its modules.
+    with stack.replaced_server(meanwhile=root.sys.seal):
         held.release()
         new = ada.start(ECHO, {"it": "new"})
         ada.act(signalled, "signals/go", "late")

@@ -161,6 +161,7 @@ class CredentialView(BaseModel):
     status: stored.Status
     base_url: str | None
     hosts: list[str]
+    limits: dict[str, int] | None
     updated_at: datetime
 
 

@@ -81,12 +81,22 @@ class Checkout(BaseModel):
 
 
 async def _period(
-    since: Annotated[datetime | None, Query(description="A date or time, in UTC unless it says.")] = None,
-    until: Annotated[datetime | None, Query(description="The first moment that is left out.")] = None,
+    since: Annotated[str | None, Query(description="A date or time, in UTC unless it says.")] = None,
+    until: Annotated[str | None, Query(description="The first moment that is left out.")] = None,
 ) -> reports.Period:
-    if any(moment and not 1970 <= moment.year < 9999 for moment in (since, until)):
+    return reports.Period(_moment("since", since), _moment("until", until))
+
+
+def _moment(name: str, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise Invalid(f'"{name}" must be a date such as 2026-01-31, or a time such as 2026-01-31T12:00Z.') from None
+    if not 1970 <= moment.year < 9999:
         raise Invalid("A period must lie between the years 1970 and 9998.")
-    return reports.Period(*(moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (since, until)))
+    return moment.replace(tzinfo=moment.tzinfo or UTC)
 
 
 _Period = Annotated[reports.Period, Depends(_period)]

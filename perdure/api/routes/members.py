@@ -15,7 +15,7 @@ router = APIRouter(tags=["members"])
 
 class NewMember(Body):
     name: UserName
-    role: Role
+    role: Role | None = Field(default=None, description="If unset, the role that they have, or else approver.")
 
 
 class NewRole(Body):
@@ -30,11 +30,6 @@ class Member(BaseModel):
 
 class AddedMember(Member):
     key: str = Field(description="A new API key. It is not shown again.")
-
-
-class NewInvitation(Body):
-    name: UserName
-    role: Role | None = Field(default=None, description="If unset, the role that they have, or else approver.")
 
 
 class InvitationView(BaseModel):
@@ -52,9 +47,8 @@ class InvitationLink(InvitationView):
 @router.post("/members")
 async def add_member(body: NewMember, caller: Owner, app: App) -> AddedMember:
     """Give a user or a program a role in this workspace, and a key."""
-    return AddedMember(
-        name=body.name, role=body.role, key=await members.add(app.database, caller, body.name, body.role)
-    )
+    member, key = await members.add(app.database, caller, body.name, body.role)
+    return AddedMember(name=body.name, key=key, **member.model_dump())
 
 
 @router.get("/members")
@@ -77,7 +71,7 @@ async def remove_member(name: str, caller: Owner, app: App) -> None:
 
 
 @router.post("/invitations")
-async def invite(body: NewInvitation, caller: Owner, app: App, base: PublicUrl) -> InvitationLink:
+async def invite(body: NewMember, caller: Owner, app: App, base: PublicUrl) -> InvitationLink:
     """Make a link with which a person joins this workspace and signs in."""
     invitation, token = await invitations.invite(app.database, caller, body.name, body.role)
     return InvitationLink(**invitation.model_dump(), url=invitation_url(base, token))

@@ -10,6 +10,7 @@ from perdure.api.views import RunStatus, RunView, StepStatus, StepView, run_view
 from perdure.errors import Invalid
 from perdure.graph.model import Credits, Name
 from perdure.graph.values import flaw
+from perdure.llm.providers import provider_of
 from perdure.services import control, runs, starting
 from perdure.store.pages import Paging
 
@@ -24,7 +25,8 @@ class NewRun(Body):
     version: _Version | None = None
     inputs: dict[str, Any] | None = Field(default=None, description='A file is `{"name": ..., "base64": ...}`.')
     budget: Credits | None = None
-    dry_run: bool = Field(default=False, description="Not available yet: `true` is refused.")
+    dry_run: bool = Field(default=False, description="Only pure blocks really run, and the cost is estimated.")
+    imitate: str | None = Field(default=None, description="For a dry run: a model that makes up results, at a cost.")
 
 
 class Retry(Body):
@@ -53,9 +55,10 @@ class Resolution(Body):
 @router.post("/runs")
 async def start_run(body: NewRun, caller: Runner, app: App, key: IdempotencyKey = None) -> RunView:
     """Start a run. Once this has answered, the run will happen."""
-    if body.dry_run:
-        raise Invalid("This version of Perdure has no dry runs, so nothing was started.", code="unsupported")
-    order = starting.Order(body.graph, body.version, body.inputs or {}, body.budget)
+    if body.imitate is not None and not (body.dry_run and provider_of(body.imitate)):
+        raise Invalid('"imitate" goes with "dry_run", and takes a model such as openai/gpt-5-mini.')
+    dry_run = {"imitate": body.imitate} if body.dry_run else None
+    order = starting.Order(body.graph, body.version, body.inputs or {}, body.budget, dry_run=dry_run)
     return await run_view(app, await starting.start(app, caller, order, key))
 
 

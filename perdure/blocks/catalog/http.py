@@ -12,7 +12,7 @@ import httpx2
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from perdure.blocks.addresses import covered
-from perdure.blocks.block import Block, BlockInput, BlockOutput, Effect, Outputs
+from perdure.blocks.block import NOT_FOR_MODELS, Block, BlockInput, BlockOutput, Effect, Outputs
 from perdure.blocks.context import Context
 from perdure.blocks.failures import BlockError
 from perdure.blocks.network import SAFE_METHODS, port_of, status_failure, within_limit
@@ -71,12 +71,16 @@ class Request(Block, id="http.request", effect="repeatable", provider=any_servic
             default=None, description="Text is sent as it is, anything else as JSON, or as a form if `headers` say so."
         )
         idempotent: bool = Field(
-            default=False, description="Send `Idempotency-Key` and allow retries. Set it only if the server honours it."
+            default=False,
+            description="Send `Idempotency-Key` and allow retries. Set it only if the server honours it.",
+            json_schema_extra={NOT_FOR_MODELS: True},
         )
 
     class Output(BlockOutput):
-        status: int
-        headers: dict[str, str] = Field(description="With their names in lower case.")
+        status: int = Field(examples=[200])
+        headers: dict[str, str] = Field(
+            description="With their names in lower case.", json_schema_extra={NOT_FOR_MODELS: True}
+        )
         body: Any = Field(description="Parsed if it is JSON, otherwise text; `{name, base64}` if it is not text.")
 
     def effect_of(self, args: Input) -> Effect:
@@ -115,6 +119,8 @@ def _request(args: Request.Input, ctx: Context) -> httpx2.Request:
         if not covered(credential.hosts, url.raw_host.decode(), port_of(url)):
             message = f'The credential "{credential.name}" is for {", ".join(credential.hosts)}, not for {url.host}.'
             raise BlockError(message, code="credential-host")
+        if headers.get("Host", url.netloc.decode()).lower() != url.netloc.decode():
+            raise BlockError('With a credential, the header "Host" must be that of the URL.', code="credential-host")
         headers.update(_proof(credential))
     content = None
     if isinstance(args.body, str):

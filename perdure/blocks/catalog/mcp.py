@@ -2,12 +2,12 @@
 
 import asyncio
 import importlib
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 
 import httpx2
 from pydantic import AfterValidator, BaseModel, Field
 
-from perdure.blocks.block import Block, BlockInput, BlockOutput, Effect, Outputs
+from perdure.blocks.block import NOT_FOR_MODELS, Block, BlockInput, BlockOutput, Effect, Outputs
 from perdure.blocks.catalog.http import web_url
 from perdure.blocks.context import Context, File
 from perdure.blocks.failures import BlockError
@@ -58,10 +58,16 @@ class Call(Block, id="mcp.call", effect="once", provider=any_server, sensitive=T
     The call is sent at most once, unless `idempotent` is set, whatever the server says about its tool.
     """
 
+    lists_with: ClassVar[str] = "mcp.tools"
+
     class Input(ServerInput):
         tool: str = Field(min_length=1)
         arguments: dict[str, Any] = {}
-        idempotent: bool = Field(default=False, description="Allow retries. Set it only if a second call is harmless.")
+        idempotent: bool = Field(
+            default=False,
+            description="Allow retries. Set it only if a second call is harmless.",
+            json_schema_extra={NOT_FOR_MODELS: True},
+        )
 
     class Output(BlockOutput):
         text: str

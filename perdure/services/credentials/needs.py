@@ -20,11 +20,12 @@ class Need:
     fault: Fault | None
 
 
-def needed(node: Node, provider: Provider | None) -> str | None:
-    """The name of the credential that a node uses, if it uses one."""
+def needed(node: Node, provider: Provider | None, own: Provider | None) -> str | None:
+    """The name of the credential that a node uses, if it uses one. One that it names is for its `own` provider, and
+    not for a fallback's."""
     if provider is None or not provider.needs:
         return None
-    return node.credential or (None if provider.only_if_named else provider.name)
+    return (provider == own and node.credential) or (None if provider.only_if_named else provider.name)
 
 
 async def at_hand(platform: Platform, workspace: UUID, user: str) -> dict[str, Credential]:
@@ -39,13 +40,17 @@ def of_plan(platform: Platform, plan: Plan, rows: dict[str, Credential]) -> list
     for graph in plan.graphs.values():
         for node_name, node in graph.nodes.items():
             for action in filter(None, (node, node.undo)):
-                block = platform.registry.blocks.get(action.block)
-                if (provider := block and block.provider_of(action.constants)) and (name := needed(action, provider)):
-                    row = rows.get(name)
-                    fault = advice.unfit(row, name, provider)
-                    if fault is None and row and row.status != "ready":
-                        fault = advice.disconnected(row)
-                    needs.setdefault((name, provider.name), Need(name, provider, node_name, fault))
+                if (block := platform.registry.blocks.get(action.block)) is None:
+                    continue
+                own = block.provider_of(action.constants)
+                for changes in ({}, *block.fallbacks(action.constants)):
+                    provider = block.provider_of(action.constants | changes)
+                    if provider and (name := needed(action, provider, own)):
+                        row = rows.get(name)
+                        fault = advice.unfit(row, name, provider)
+                        if fault is None and row and row.status != "ready":
+                            fault = advice.disconnected(row)
+                        needs.setdefault((name, provider.name), Need(name, provider, node_name, fault))
     return list(needs.values())
 
 

@@ -18,12 +18,12 @@ from perdure.errors import Forbidden, Invalid, NotFound, Unavailable
 from perdure.graph.explain import listed, suggest
 from perdure.graph.values import Json
 from perdure.services import audit
-from perdure.services.access import Caller
+from perdure.services.access import FIRST_WORKSPACE, Caller
 from perdure.services.credentials.advice import command
 from perdure.services.platform import Platform
 from perdure.store.database import Session
 from perdure.store.pages import Page, Paging, page
-from perdure.store.tables import Credential
+from perdure.store.tables import Credential, Workspace
 
 Reach: TypeAlias = Literal["workspace", "user"]
 Status: TypeAlias = Literal["ready", "not_connected", "reconnect_needed"]
@@ -81,7 +81,7 @@ async def put(platform: Platform, caller: Caller, name: str, reach: Reach, draft
         base_url=draft.base_url,
         hosts=list(draft.hosts),
         oauth=draft.oauth and _oauth_terms(provider, draft.oauth),
-        trusted=caller.has_role("owner"),
+        trusted=await _is_trusted(platform, caller),
     )
     await platform.vault.write(caller.workspace, row.id, draft.secret)
     try:
@@ -92,6 +92,13 @@ async def put(platform: Platform, caller: Caller, name: str, reach: Reach, draft
     if old:
         await discard_secret(platform, old)
     return row
+
+
+async def _is_trusted(platform: Platform, caller: Caller) -> bool:
+    """A workspace on a tier is a tenant's, who must not reach the installation's own network."""
+    async with platform.database.transaction() as session:
+        workspace = await session.get_one(Workspace, caller.workspace)
+    return caller.has_role("owner") and (workspace.tier is None or workspace.name == FIRST_WORKSPACE)
 
 
 async def _replace(platform: Platform, caller: Caller, row: Credential, reach: Reach) -> Credential | None:

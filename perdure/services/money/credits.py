@@ -56,7 +56,7 @@ async def grant(platform: Platform, by: Caller, credits: float, key: str | None,
     async with platform.database.transaction() as session:
         if await ledger.grant(session, by.workspace, ledger.micros(credits), key or str(uuid4()), note):
             audit.record(session, by, "credits.granted", "", credits=credits, note=note)
-    await _let_runs_go_on(platform, by.workspace)
+    await let_runs_go_on(platform, by.workspace)
 
 
 async def refund(
@@ -91,7 +91,7 @@ async def refund(
                 charge = ledger.Charge(f"{key}/{row.id}", row.id, row.block, row.model, note)
                 await ledger.refund(session, journal.run, charge, part)
                 left -= part
-    await _let_runs_go_on(platform, by.workspace)
+    await let_runs_go_on(platform, by.workspace)
 
 
 async def set_overage(platform: Platform, by: Caller, credits: float | None) -> None:
@@ -99,13 +99,15 @@ async def set_overage(platform: Platform, by: Caller, credits: float | None) -> 
         account = await ledger.account(session, by.workspace, lock=True)
         account.overage = None if credits is None else ledger.micros(credits)
         audit.record(session, by, "credits.overage-set", "", overage="unlimited" if credits is None else credits)
-    await _let_runs_go_on(platform, by.workspace)
+    await let_runs_go_on(platform, by.workspace)
 
 
-async def _let_runs_go_on(platform: Platform, workspace: UUID) -> None:
+async def let_runs_go_on(platform: Platform, workspace: UUID) -> None:
     unfinished = select(Run.id).where(Run.workspace_id == workspace, col(Run.finished_at).is_(None))
     short = select(Step.run_id).where(
-        col(Step.run_id).in_(unfinished), col(Step.finished_at).is_(None), Step.reason == Reason.CREDITS.value
+        col(Step.run_id).in_(unfinished),
+        col(Step.finished_at).is_(None),
+        col(Step.reason).in_([Reason.CREDITS.value, Reason.BUDGET.value]),
     )
     async with platform.database.transaction() as session:
         runs = (await session.exec(short.distinct())).all()

@@ -13,6 +13,7 @@ from perdure.graph.explain import suggest
 from perdure.llm import prices
 from perdure.services import audit
 from perdure.services.access import FIRST_WORKSPACE, Caller
+from perdure.services.money import credits
 from perdure.services.platform import Platform
 from perdure.store.database import Database, Session
 from perdure.store.pages import Page, Paging, page
@@ -67,6 +68,7 @@ async def put(platform: Platform, by: Caller, table: type[_Table], name: str, am
     async with platform.database.transaction() as session:
         await session.exec(row.on_conflict_do_update(index_elements=["workspace_id", _subject(table)], set_=values))
         audit.record(session, by, "price.set", name, **amounts)
+    await credits.let_runs_go_on(platform, by.workspace)
 
 
 async def remove(database: Database, by: Caller, table: type[_Table], name: str) -> None:

@@ -44,11 +44,18 @@ async def of(database: Database, workspace: UUID) -> Tier | None:
         return await workspaces.tier_of(session, workspace)
 
 
-async def check_room(session: Session, workspace: UUID) -> None:
-    """Keeps others from asking until this transaction has added its run. Runs that only wait take no room."""
+async def check_room(session: Session, workspace: UUID, family: UUID | None) -> None:
+    """Keeps others from asking until this transaction has added its run. Runs that only wait take no room, and
+    neither does the first of a run's own family, which is about to."""
     if (tier := await workspaces.tier_of(session, workspace)) and (most := tier.concurrent_runs):
         await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"room/{workspace}"))))
-        at_work = (Run.workspace_id == workspace, col(Run.finished_at).is_(None), ~col(Run.parked), ~col(Run.paused))
+        at_work = (
+            Run.workspace_id == workspace,
+            col(Run.finished_at).is_(None),
+            ~col(Run.parked),
+            ~col(Run.paused),
+            family is None or Run.id != family,
+        )
         if (await session.exec(select(func.count()).where(*at_work))).one() >= most:
             message = f"The workspace's tier allows {most:,} runs at once. Start this one when another has ended."
             raise TooMany(message, code="too-many-runs")

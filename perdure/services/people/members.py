@@ -44,16 +44,17 @@ def check_free(name: str) -> None:
         raise Conflict(f'The name "{name}" is reserved. Choose another.')
 
 
-async def add(database: Database, caller: Caller, name: str, role: Role) -> str:
-    """Gives a user a role and a new key. The key is returned once, and never again."""
+async def add(database: Database, caller: Caller, name: str, role: Role | None) -> tuple[Member, str]:
+    """Gives a user a new key, and a role unless they keep theirs. The key is returned once, and never again."""
     async with database.transaction() as session:
         await _begin_change(session, caller, name)
-        member = await admit(session, caller.workspace, name, role)
+        member = await admit(session, caller.workspace, name, role or "approver")
         if member.signs_in:
             advice = f"To change their role, use `perdure member role {name} ROLE`."
             raise Conflict(f'"{name}" signs in, and makes their own keys. {advice}')
-        await _give_role(session, member, name, role)
-        return first_key(session, caller, member, name)
+        if role:
+            await _give_role(session, member, name, role)
+        return member, first_key(session, caller, member, name)
 
 
 def first_key(session: Session, by: Caller, member: Member, name: str) -> str:
@@ -88,6 +89,7 @@ async def remove(platform: Platform, caller: Caller, name: str) -> None:
         await session.exec(delete(Invitation).where(col(Invitation.workspace_id) == workspace, theirs))
         if not (await session.exec(select(Member).where(Member.user_id == user.id, Member.signs_in))).first():
             user.password = user.identity = None  # The name is free for whoever is invited under it next.
+            await session.exec(delete(Invitation).where(col(Invitation.name) == name, col(Invitation.role).is_(None)))
         dropped = await stored.drop_all_of(session, workspace, name)
         audit.record(session, caller, "member.removed", name)
     for credential in dropped:

@@ -12,7 +12,7 @@ from perdure.services import access, audit
 from perdure.services.access import Caller
 from perdure.services.people import keys, members, passwords
 from perdure.store.database import Database, Session
-from perdure.store.tables import ApiKey, Member, User, Workspace, now
+from perdure.store.tables import ApiKey, Invitation, Member, User, Workspace, now
 
 LIFETIME = timedelta(days=14)
 LINK_LIFETIME = timedelta(minutes=5)
@@ -115,8 +115,9 @@ async def change_password(database: Database, caller: Caller, old: str, new: str
 
 
 async def set_password(session: Session, user: User, password: str, by: Caller) -> None:
-    """Ends the user's other sessions."""
+    """Ends the user's other sessions, and their links for a reset."""
     user.password = password
+    await session.exec(delete(Invitation).where(col(Invitation.name) == user.name, col(Invitation.role).is_(None)))
     others = delete(ApiKey).where(*_sessions_of(user.id))
     await session.exec(others.where(col(ApiKey.id) != by.key.id) if by.key else others)
     for workspace in await open_to(session, user.id):

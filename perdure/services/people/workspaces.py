@@ -5,7 +5,7 @@ from uuid import UUID
 
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import insert
-from sqlmodel import col, delete, select
+from sqlmodel import col, delete, select, update
 
 from perdure.errors import Conflict, NotFound
 from perdure.services import access, audit
@@ -14,7 +14,7 @@ from perdure.services.people import invitations, keys, members
 from perdure.store import ledger
 from perdure.store.database import Database, Session
 from perdure.store.pages import Page, Paging, page
-from perdure.store.tables import Account, ApiKey, Tier, Workspace
+from perdure.store.tables import Account, ApiKey, Credential, Tier, Workspace
 
 
 async def named(session: Session, name: str) -> Workspace:
@@ -66,6 +66,10 @@ async def set_tier(database: Database, caller: Caller, name: str, tier: str | No
             before=workspace.tier,
         )
         workspace.tier = tier
+        if tier and name != FIRST_WORKSPACE:
+            await session.exec(
+                update(Credential).where(col(Credential.workspace_id) == workspace.id).values(trusted=False)
+            )
     return workspace
 
 
