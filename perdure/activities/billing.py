@@ -95,6 +95,11 @@ class Bill:
         if cost or self.bound:
             await ledger.settle(journal.session, journal.run, self._charge, cost)
 
+    async def waive(self, journal: Journal) -> None:
+        """For an attempt that surely cost nothing."""
+        if self.bound:
+            await ledger.settle(journal.session, journal.run, self._charge, 0)
+
     async def drop(self, journal: Journal) -> None:
         """For an attempt that was cut off. A person's cancel makes it free; a deadline leaves its cost unknown."""
         if self.bound:

@@ -111,7 +111,7 @@ def _taken_by(run: RunView, graph: Graph, wire: Wire, depth: int) -> Json:
     if (node := graph.nodes.get(name)) is None or not target or wire.collect or node.block not in run.registry:
         return samples.TEXT
     if node.calls is not None and (target == ("items",) or len(target) == 2):
-        callee, pin = run.program.plan.graphs[node.calls], "item" if target == ("items",) else str(target[1])
+        callee, pin = run.program.plan.graphs[node.calls], "item" if target == ("items",) else str(target[-1])
         declared = schemas.of_input(callee.inputs[pin].type) if pin in callee.inputs else {}
         value = _filled(run, callee, INPUTS, pin, samples.of(declared, {}), depth)
         return [value] if target == ("items",) else value

@@ -16,6 +16,7 @@ from perdure.activities import asking, rehearsal, reuse
 from perdure.activities.billing import Bill
 from perdure.activities.frame import Frame
 from perdure.activities.streaming import Streamer
+from perdure.blocks.context import WorldError
 from perdure.blocks.failures import BlockError, TryAgain, Uncertain
 from perdure.blocks.runner import Attempt, Yields
 from perdure.blocks.waits import Suspension
@@ -145,6 +146,10 @@ class StepRun:
             return rehearsal.imitated(self._frame, yields) if self._rehearsed else yields
         except Suspension as suspension:
             return suspension
+        except WorldError:
+            if attempt.ctx._restartable:
+                await self._transact(self._step_back)
+            raise
         except BlockError as error:
             if type(error) is BlockError and error.code == "http-401" and self._loan and self._loan.row.kind == "oauth":
                 await oauth.distrust(self._platform, self._loan.row, self._loan.credential.api_key)
@@ -362,6 +367,12 @@ class StepRun:
         note = asdict(Note(error.code, error.message, row.node))
         journal.log("step.retrying", row.id, row.node, error=note, attempt=row.attempts, delay=0, fallback=changes)
         return Again(error.code, error.message, 0.01)
+
+    async def _step_back(self, journal: Journal, row: Step) -> None:
+        """An outage must not leave its claim, which the next attempt would count as a crash."""
+        if row.claim == self._claim and self._bill:
+            await self._bill.waive(journal)
+            row.claim, row.attempts = None, row.attempts - 1
 
     async def _cut_short(self, journal: Journal, row: Step) -> Verdict:
         if self._bill:

@@ -125,6 +125,7 @@ class Attempt:
         with self._blamed():
             try:
                 async with asyncio.timeout(timeout) as limit:
+                    self.ctx._limit = limit
                     return await self._yields()
             except CallAgain as again:
                 if reason := flaw(again.memo):

@@ -105,7 +105,9 @@ def run_inputs(
     for name, text in pairs(given, "-i").items():
         inputs[name], folders[name] = typed(text, declared[name].type if name in declared else "string"), Path()
     for name, spec in declared.items():
-        if spec.type == "file" and isinstance(inputs.get(name), str):
+        if spec.type == "file" and isinstance(inputs.get(name), str) and inputs[name].startswith("workspace:"):
+            inputs[name] = {"path": inputs[name].removeprefix("workspace:")}
+        elif spec.type == "file" and isinstance(inputs.get(name), str):
             inputs[name] = _file(name, folders[name] / Path(inputs[name]).expanduser())
         elif spec.type == "file" and name not in inputs and isinstance(spec.default, str) and graph_file:
             inputs[name] = _file(name, _beside(graph_file, spec.default, name))

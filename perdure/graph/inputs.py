@@ -20,6 +20,8 @@ def fits(value: Json, type_name: str) -> bool:
             return kind in ("number", "integer")
         case "integer":
             return kind == "integer" or (kind == "number" and value.is_integer())
+        case "file" if kind == "object" and value.keys() == {"path"}:
+            return isinstance(value["path"], str)
         case "file":
             return kind == "object" and isinstance(value.get("name"), str) and ("file" in value or "base64" in value)
         case _:

@@ -158,6 +158,8 @@ def test_the_command_line_moves_files(ada, tmp_path):
     assert ada.cli("file", "put", source, "in/").returncode == 0
     assert json.loads(ada.cli("file", "list", "--json").stdout)["items"][0]["path"] == "in/März 1.bin"
     ada.cli("file", "get", hashlib.sha256(content).hexdigest(), "-o", tmp_path / "back")
+    ran = ada.cli("run", ada.post("/graphs", READ)["name"], "-i", "doc=workspace:in/März 1.bin", "--json")
+    assert json.loads(ran.stdout)["outputs"]["doc"]["size"] == 256
     assert ada.cli("file", "delete", "in/März 1.bin").returncode == 0
     missing = ada.cli("file", "get", "in/März 1.bin", "-o", tmp_path / "back")
 

@@ -75,6 +75,7 @@ async def test_content_opens_wherever_it_was_stored(stack, ada, caller, platform
     for path in ("during", "copy"):
         await files.put(platform, caller, path, b"in s3")
     ada.post("/graphs", READ)
+    ada.put("/block-prices", {"block": "files.read", "run": 3})
     await starting.start(platform, caller, starting.Order("test", inputs=inline(b"an input")))
     platform.contents = Contents(platform.database, FileSettings.from_env(bucket.env | {"PERDURE_FILE_STORE": "postgres"}))  # fmt: skip
     await files.put(platform, caller, "after", b"back again")
@@ -87,6 +88,8 @@ async def test_content_opens_wherever_it_was_stored(stack, ada, caller, platform
     assert "PERDURE_S3_BUCKET" in ada.raw("GET", "/files/during").json()["message"]
     [run] = ada.items("/runs")  # The stack's own worker has no S3.
     assert "PERDURE_S3_BUCKET" in (await asyncio.to_thread(ada.waiting, run, "worker"))["detail"]
+    assert stack.sql("SELECT sum(interruptions + failures) FROM steps WHERE workspace_id = $1", ada.workspace) == [(0,)]
+    assert ada.read(run)["cost"] == 0
     ada.act(run, "cancel")
 
 
@@ -121,7 +124,7 @@ async def test_an_outage_loses_nothing(ada, caller, platform, bucket, run_id, se
             yield "image", await ctx.write("a.png", b"paid for")
 
     with bucket.down():
-        drawing = asyncio.create_task(Attempt(Draw, {}, Context(world, "draw")).run(30))
+        drawing = asyncio.create_task(Attempt(Draw, {}, Context(world, "draw")).run(0.9))
         for call in (Context(world, "read").read(file), world.files.put("write", "a", b"second", True)):
             with pytest.raises(WorldError, match="S3"):
                 await call

@@ -10,6 +10,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from perdure.api import app
+from tests.support.agents import agent
 from tests.support.stack import graph
 
 ASK = graph("nodes: {ask: {block: human.approve}}")
@@ -17,6 +18,7 @@ BODIES = {
     "decision": {"approve": True},
     "budget": {"budget": 1},
     "resolve": {"action": "fail"},
+    "messages": {"text": "Hi"},
     "members": {"role": "owner"},
 }
 FOR_OPERATORS = re.compile(r"/(workspaces|tiers|users|me/sign-in-link)")
@@ -53,7 +55,8 @@ def names(ada):
     }
 
 
-def test_every_route_needs_a_key_and_the_role_and_hides_other_workspaces(stack, ada, names):
+def test_every_route_needs_a_key_and_the_role_and_hides_other_workspaces(stack, ada, names, model):
+    talk = ada.run(agent())
     stranger, viewer = stack.user(), ada.member(NAME, "viewer")
     absent = {
         key: str(uuid4()) if key.endswith("_id") else value.replace(NAME, "nobodys") for key, value in names.items()
@@ -65,7 +68,8 @@ def test_every_route_needs_a_key_and_the_role_and_hides_other_workspaces(stack, 
     changes = ada.audit()
 
     for method, template in routes:
-        path, parts = template.format(**names), template.split("/")
+        step = {"run_id": talk["id"], "step": "clerk:1.turn-1"} if template.endswith("/request") else {}
+        path, parts = template.format(**names | step), template.split("/")
         body = BODIES.get(parts[-1]) or BODIES.get(parts[1], {})
         for key in ("", "Bearer wrong", f"Basic {ada.key}"):
             assert ada.raw(method, path, {"Authorization": key}, content=b"{").status_code == 401, template
