@@ -7,23 +7,21 @@ its result, charge and event. Whatever finds a claim that is not its own knows t
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import TypeAlias
 
 from perdure.activities import asking, rehearsal, reuse
 from perdure.activities.billing import Bill
 from perdure.activities.frame import Frame
+from perdure.activities.outcomes import Again, Outcomes, Verdict
 from perdure.activities.streaming import Streamer
 from perdure.blocks.context import WorldError
-from perdure.blocks.failures import BlockError, TryAgain, Uncertain
+from perdure.blocks.failures import BlockError, TryAgain
 from perdure.blocks.runner import Attempt, Yields
 from perdure.blocks.waits import Suspension
 from perdure.engine import jobs
-from perdure.engine.state import Note, Reason
+from perdure.engine.state import Reason
 from perdure.errors import Unavailable
-from perdure.graph.values import Json
 from perdure.services import audit, records, runs
 from perdure.services.credentials import lending, limits, needs, oauth
 from perdure.services.platform import Platform
@@ -41,18 +39,6 @@ CREDIT_RECHECK = 600
 RESERVE_RECHECK = 60
 
 
-@dataclass(frozen=True)
-class Again:
-    """Temporal is to try the step again after `delay` seconds."""
-
-    code: str
-    message: str
-    delay: float
-    queue: str | None = None
-    """What it waits its turn for. It first does so for a while in this activity."""
-
-
-Verdict: TypeAlias = jobs.Outcome | Again
 _SUPERSEDED = Again("superseded", "Another attempt has taken over.", 0.1)
 
 
@@ -66,7 +52,7 @@ class StepRun:
         self._loan: lending.Loan | None = None
         self._streamer: Streamer | None = None
         self._rehearsed: Bill | None = None
-        self._fallbacks: Sequence[dict[str, Json]] = ()
+        self._outcomes = Outcomes(frame)
         self._fallback = 0
         self._seconds = 0.0
         self.cancelling = False
@@ -111,8 +97,8 @@ class StepRun:
 
             async def fail(journal: Journal, row: Step) -> Verdict:
                 if type(unfit) is TryAgain:
-                    return self._failed_attempt(journal, row, unfit)
-                return self._fall_back(journal, row, unfit)
+                    return self._outcomes.failed_attempt(journal, row, unfit, wrote=False)
+                return self._outcomes.fall_back(journal, row, unfit)
 
             return await self._write(self._admitted(fail))
         if verdict := await self._begin_in_turn():
@@ -127,12 +113,12 @@ class StepRun:
 
     async def _with_fallback(self, attempt: Attempt) -> Attempt:
         frame = self._frame
-        self._fallbacks = frame.block.fallbacks(frame.inputs or {})
-        if self._fallbacks:
+        self._outcomes.fallbacks = frame.block.fallbacks(frame.inputs or {})
+        if self._outcomes.fallbacks:
             async with self._platform.database.transaction() as session:
                 row = await session.get(Step, (frame.run.id, self._id))
             self._fallback = row.fallbacks if row else 0
-        return await frame.attempt(self._fallbacks[self._fallback - 1]) if self._fallback else attempt
+        return await frame.attempt(self._outcomes.fallbacks[self._fallback - 1]) if self._fallback else attempt
 
     async def _recording(self, result: Yields | BlockError | Suspension) -> Verdict:
         if self._streamer:
@@ -228,11 +214,13 @@ class StepRun:
             await ledger.settle_orphans(journal.session, run, row.id)
         action = row.resolution and row.resolution["action"]
         if action == "done" and not row.finished_at:
-            return await self._finish(journal, row, await journal.values.value(decode(row.resolution["yields"])))
+            return await self._outcomes.finish(
+                journal, row, await journal.values.value(decode(row.resolution["yields"]))
+            )
         if run.status == "cancelled" or run.finished_at or self._job.halted:
-            return await self._withdraw(journal, row)
+            return await self._outcomes.withdraw(journal, row)
         if action == "fail":
-            return self._fail(
+            return self._outcomes.fail(
                 journal, row, BlockError(f"{row.resolution['by']} marked the step as failed.", code="marked-failed")
             )
         if row.fingerprint is None and self._attempt:
@@ -242,13 +230,13 @@ class StepRun:
             if earlier and earlier.status == "completed":
                 row.reused_from = earlier.run_id
                 values = self._platform.values(earlier.workspace_id, earlier.run_id, journal.session)
-                return await self._finish(journal, row, await frame.yields_of(earlier.outputs, values))
+                return await self._outcomes.finish(journal, row, await frame.yields_of(earlier.outputs, values))
             row.maybe_done = earlier is not None
         if row.maybe_done and row.effect == "once":
-            return self._wait(journal, row, Reason.OUTCOME_UNKNOWN)
+            return self._outcomes.wait(journal, row, Reason.OUTCOME_UNKNOWN)
         if row.interruptions >= MAX_INTERRUPTIONS:
             message = f"The step was cut short {MAX_INTERRUPTIONS} times. It may be what crashes the worker."
-            return self._fail(journal, row, BlockError(message, code="interrupted"))
+            return self._outcomes.fail(journal, row, BlockError(message, code="interrupted"))
         return None
 
     async def _begin_in_turn(self) -> Verdict | None:
@@ -269,7 +257,7 @@ class StepRun:
             return None
         if run.paused:
             return jobs.Waiting(Reason.PAUSED, memo=self._job.memo)
-        if row.fallbacks != self._fallback or not await self._frame.claim(journal, row):
+        if row.fallbacks != self._fallback:
             return _SUPERSEDED
         limited = self._loan.row if self._loan and self._loan.row.limits else None
         if limited and not await limits.admit(journal.session, limited, row):
@@ -277,7 +265,7 @@ class StepRun:
         try:
             refusal = await bill.hold(journal, row)
         except BlockError as error:
-            return self._fail(journal, row, error)
+            return self._outcomes.fail(journal, row, error)
         if refusal and limited:
             await limits.give_back(journal.session, limited)
         if refusal is ledger.Refusal.BUSY:
@@ -285,7 +273,10 @@ class StepRun:
         if refusal:
             # A grant or a price commits before it wakes anyone, and a reserve is freed unannounced.
             deadline = time.time() + (RESERVE_RECHECK if bill.kept else CREDIT_RECHECK)
-            return self._wait(journal, row, Reason(refusal.value), deadline, needs=bill.bound / ledger.MICROS)
+            return self._outcomes.wait(journal, row, Reason(refusal.value), deadline, needs=bill.bound / ledger.MICROS)
+        if not await self._frame.claim(journal, row):
+            await bill.waive(journal)
+            return _SUPERSEDED
         records.stir(row)
         row.claim, row.attempts, run.parked = self._claim, row.attempts + 1, False
         self._streamer = Streamer(self._platform, self._frame, row.attempts, self._attempt.redactor)
@@ -304,7 +295,7 @@ class StepRun:
         assert self._rehearsed is not None
         await self._rehearsed.quote(journal, row)
         sample = rehearsal.pinned(self._frame)
-        return await self._finish(
+        return await self._outcomes.finish(
             journal, row, rehearsal.sampled(self._frame, self._attempt) if sample is None else sample
         )
 
@@ -314,8 +305,8 @@ class StepRun:
         try:
             answer = await asking.ask(journal, row, self._frame, self._attempt)
         except BlockError as error:
-            return self._fail(journal, row, error)
-        return answer if isinstance(answer, jobs.Waiting) else await self._finish(journal, row, answer)
+            return self._outcomes.fail(journal, row, error)
+        return answer if isinstance(answer, jobs.Waiting) else await self._outcomes.finish(journal, row, answer)
 
     # After it
 
@@ -329,7 +320,7 @@ class StepRun:
         if isinstance(result, list) and row.status not in ("completed", "failed"):
             if row.claim != self._claim:  # It was given up on, but its result is the truth.
                 journal.command("wake", step=self._job.step)
-            return await self._finish(journal, row, result)
+            return await self._outcomes.finish(journal, row, result)
         if row.claim != self._claim:
             return (row.finished_at and self._recorded(row)) or _SUPERSEDED
         row.claim = None
@@ -337,36 +328,14 @@ class StepRun:
             try:
                 outcome = self._frame.suspended(result)
             except BlockError as error:
-                return self._fail(journal, row, error)
+                return self._outcomes.fail(journal, row, error)
             row.begun |= bool(self._attempt and self._attempt.may_have_acted)
             if isinstance(outcome, jobs.Waiting):
                 until = datetime.fromtimestamp(outcome.deadline or 0, UTC) if outcome.reason is Reason.TIMER else None
                 records.wait(journal, row, outcome.reason, until)
             return outcome
         assert isinstance(result, BlockError)
-        return self._failed_attempt(journal, row, result)
-
-    def _failed_attempt(self, journal: Journal, row: Step, error: BlockError) -> Verdict:
-        retry = self._frame.node.retry
-        row.failures += 1
-        row.maybe_done |= isinstance(error, Uncertain) or bool(self._attempt and self._attempt.wrote)
-        row.error = asdict(Note(error.code, error.message, row.node))
-        if isinstance(error, Uncertain) and row.effect == "once":
-            return self._wait(journal, row, Reason.OUTCOME_UNKNOWN, error=row.error)
-        if not isinstance(error, TryAgain) or row.failures >= retry.attempts:
-            return self._fall_back(journal, row, error)
-        backoff = retry.delay * retry.backoff ** min(row.failures - 1, 100)
-        delay = max(min(backoff, retry.max_delay), error.after or 0)
-        journal.log("step.retrying", row.id, row.node, error=row.error, attempt=row.attempts, delay=delay)
-        return Again(error.code, error.message, delay)
-
-    def _fall_back(self, journal: Journal, row: Step, error: BlockError) -> Verdict:
-        if row.fallbacks >= len(self._fallbacks):
-            return self._fail(journal, row, error)
-        changes, row.fallbacks, row.failures = self._fallbacks[row.fallbacks], row.fallbacks + 1, 0
-        note = asdict(Note(error.code, error.message, row.node))
-        journal.log("step.retrying", row.id, row.node, error=note, attempt=row.attempts, delay=0, fallback=changes)
-        return Again(error.code, error.message, 0.01)
+        return self._outcomes.failed_attempt(journal, row, result, wrote=bool(self._attempt and self._attempt.wrote))
 
     async def _step_back(self, journal: Journal, row: Step) -> None:
         """An outage must not leave its claim, which the next attempt would count as a crash."""
@@ -380,43 +349,7 @@ class StepRun:
         if row.claim == self._claim and self._attempt:
             row.claim = None
             row.maybe_done |= self._attempt.may_have_acted
-        return self._recorded(row) or await self._withdraw(journal, row)
-
-    # Outcomes
-
-    async def _finish(self, journal: Journal, row: Step, yields: Yields) -> jobs.Outcome:
-        outcome: jobs.Outcome
-        try:
-            if self._job.gate:
-                row.outputs = self._frame.pins(dict(yields))
-                outcome = jobs.Cleared([decode(row.outputs["approved"])])
-            else:
-                outcome, row.outputs = await self._frame.finish(journal, row, yields)
-        except BlockError as error:
-            row.maybe_done = True
-            return self._fail(journal, row, error)
-        row.error = None
-        records.finish(journal, row, "completed", **({"reused": True} if row.reused_from else {}))
-        return outcome
-
-    def _fail(self, journal: Journal, row: Step, error: BlockError) -> jobs.Failed:
-        outcome = self._frame.failed(error)
-        row.error = asdict(outcome.error)
-        records.finish(journal, row, "failed", error=row.error)
-        return outcome
-
-    def _wait(
-        self, journal: Journal, row: Step, reason: Reason, deadline: float | None = None, **data: Json
-    ) -> jobs.Waiting:
-        records.wait(journal, row, reason, **data)
-        return jobs.Waiting(reason, deadline, memo=self._job.memo)
-
-    async def _withdraw(self, journal: Journal, row: Step) -> jobs.Withdrawn:
-        if row.finished_at is None:
-            await records.withdraw_approvals(journal, row.id)
-            await records.cancel_children(journal, row.id)
-            records.abandon(journal, row)
-        return jobs.Withdrawn("stopped")
+        return self._recorded(row) or await self._outcomes.withdraw(journal, row)
 
 
 def _queue_of(verdict: Verdict | None) -> str | None:

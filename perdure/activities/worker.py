@@ -18,7 +18,8 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from perdure.activities import proposals
 from perdure.activities.burst import Burst
 from perdure.activities.frame import Frame, RunView
-from perdure.activities.step import Again, StepRun, Verdict
+from perdure.activities.outcomes import Again, Verdict
+from perdure.activities.step import StepRun
 from perdure.activities.turn import TurnFrame
 from perdure.activities.world import world_of
 from perdure.blocks.confined import Confined

@@ -72,8 +72,10 @@ def test_an_agent_waits_at_the_budget_and_goes_on_without_paying_twice(ada, mode
     run = ada.run(agent(POST % "", url=standin.on("/", "ok")), budget=35)
 
     assert ([wait["reason"] for wait in run["waiting_for"]], run["cost"]) == (["budget"], 22)
+    ada.act(run, "messages", {"text": "Wrap up."})
     ada.act(run, "budget", {"budget": 100})
     assert (ada.ended(run)["status"], len(model.requests), len(standin.calls())) == ("completed", 4, 3)
+    assert model.requests[2].messages[-1].text == "Wrap up."
 
 
 def test_a_cancel_closes_the_stream_and_frees_its_hold(ada, model):
