@@ -329,6 +329,7 @@ class StepRun:
                 outcome = self._frame.suspended(result)
             except BlockError as error:
                 return self._outcomes.fail(journal, row, error)
+            row.failures = 0  # It has made progress.
             row.begun |= bool(self._attempt and self._attempt.may_have_acted)
             if isinstance(outcome, jobs.Waiting):
                 until = datetime.fromtimestamp(outcome.deadline or 0, UTC) if outcome.reason is Reason.TIMER else None

@@ -8,10 +8,10 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import httpx2
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from perdure.blocks import model_failures
-from perdure.blocks.block import Block, BlockInput, Template
+from perdure.blocks.block import NOT_FOR_MODELS, Block, BlockInput, Template
 from perdure.blocks.context import Context, File
 from perdure.blocks.failures import BlockError, TryAgain, Uncertain
 from perdure.blocks.images import MAX_IMAGES, ImageUrl, load_image
@@ -57,7 +57,14 @@ def model_name(model: str) -> str:
 ModelName = Annotated[str, AfterValidator(model_name)]
 
 
+def _tuning(schema: dict[str, Json]) -> None:
+    for name in ModelInput.model_fields.keys() - {"model"}:
+        schema["properties"][name][NOT_FOR_MODELS] = True
+
+
 class ModelInput(BlockInput):
+    model_config = ConfigDict(json_schema_extra=_tuning)
+
     # Each parameter is checked against those above it.
     model: ModelName = Field(description="`provider/name`.")
     fallback: list[ModelName] = Field(default=[], max_length=10, description="Models to try in turn if it fails.")

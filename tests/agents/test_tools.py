@@ -203,3 +203,10 @@ def test_thinking_goes_back_unchanged_and_images_stay_with_the_objective(ada, mo
     assert "One and two." in str(model.requests[1].messages[1].native)
     assert [len(request.messages[0].images) for request in model.requests] == [1, 1]
     assert "cache_control" in str(model.requests[1].body)
+
+
+def test_a_model_is_not_offered_what_is_the_authors_to_decide(ada, model):
+    ada.run(agent("ask: {block: ai.generate, with: {model: compatible/m}}, get: {block: http.request}"))
+    offered = [list(tool.schema["properties"]) for tool in model.requests[0].tools]
+
+    assert offered == [["prompt", "system", "images"], ["method", "url", "query", "headers", "body"]]

@@ -45,7 +45,7 @@ class GetValue(Block, id="store.get", effect="repeatable"):
         yield "found", bool(found)
 
 
-class SetValue(Block, id="store.set", effect="repeatable"):
+class SetValue(Block, id="store.set", effect="repeatable", sensitive=True):
     """Keep a value under a key, in place of any that is there."""
 
     class Input(_Keyed):
@@ -62,7 +62,7 @@ class SetValue(Block, id="store.set", effect="repeatable"):
         yield "value", args.value
 
 
-class DeleteValue(Block, id="store.delete", effect="repeatable"):
+class DeleteValue(Block, id="store.delete", effect="repeatable", sensitive=True):
     """Delete a key and its value. `store.seen` then takes the key for new."""
 
     class Input(_Keyed):
