@@ -18,6 +18,7 @@ _ENDINGS: dict[str | None, Ending] = {
     "content_filter": "refused",
     "model_length": "context-too-long",
 }
+_FAILURES = ("error", "abort", "aborted", "insufficient_system_resource")
 _STRICT_KEYS = {"type", "description", "title", "enum", "properties", "required", "additionalProperties", "items"}
 
 
@@ -61,6 +62,8 @@ def _is_strict(schema: Json) -> bool:
     """Strict mode refuses a schema unless it is closed and fully typed, so ask for it only then."""
     if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYS:
         return False
+    if any(mark in str(text) for text in (*schema.get("properties", ()), *schema.get("enum", ())) for mark in '"\n'):
+        return False  # It refuses these in a name or a literal, too.
     if schema.get("type") == "object":
         fields = schema.get("properties", {})
         closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(fields)
@@ -79,12 +82,12 @@ def _messages(request: Request, system: str, openai: bool) -> history.Encoded:
         if message.role == "tool":
             images += message.images
         elif images:
-            sent.append(to_json(_user(Message("user", images=images))))
+            sent.append(to_json(_user(Message("user", images=images), request)))
             images = []
         if encoded := message.encodings.get(way) or history.encode(message, way, _items(message, request)):
             sent.append(encoded)
     if images:
-        sent.append(to_json(_user(Message("user", images=images))))
+        sent.append(to_json(_user(Message("user", images=images), request)))
     return sent
 
 
@@ -92,14 +95,15 @@ def _items(message: Message, request: Request) -> list[Json]:
     if message.role == "tool":
         return [{"role": "tool", "tool_call_id": message.call_id, "content": message.text or history.NOTHING}]
     if message.role == "user":
-        return [_user(message)]
+        return [_user(message, request)]
     return [_assistant(message, history.native_of(message, request, "chat"))] if history.said(message) else []
 
 
-def _user(message: Message) -> Json:
+def _user(message: Message, request: Request) -> Json:
     if not message.images:
         return {"role": "user", "content": message.text or history.NOTHING}
-    parts: list[Json] = [{"type": "image_url", "image_url": {"url": image.url}} for image in message.images]
+    detail = history.IMAGE_DETAIL if "openai/" in request.model else {}
+    parts: list[Json] = [{"type": "image_url", "image_url": {"url": image.url, **detail}} for image in message.images]
     return {"role": "user", "content": parts + [{"type": "text", "text": message.text}] * bool(message.text)}
 
 
@@ -159,8 +163,6 @@ class Reader(reading.Reader):
         return Reply(message, _ENDINGS.get(self._finish, "done"), self._usage)
 
     def _take(self, choice: Json, delta: Json, *, streamed: bool) -> None:
-        if choice.get("error") or choice.get("finish_reason") == "error":
-            raise ErrorInReply(choice.get("error") or "The model failed.")
         self.show(delta.get("reasoning_content") or delta.get("reasoning"), "thinking")
         self.show(delta.get("content"))
         for field in ("content", "refusal", *_THINKING_FIELDS):
@@ -170,6 +172,9 @@ class Reader(reading.Reader):
             self._take_detail(detail, streamed)
         for part in delta.get("tool_calls") or ():
             self._take_call(part, streamed)
+        # Last, since what came with the error has been paid for.
+        if choice.get("error") or choice.get("finish_reason") in _FAILURES:
+            raise ErrorInReply(choice.get("error") or f"The model failed ({choice['finish_reason']}).")
         if finish := choice.get("finish_reason"):
             self._finish, self.whole = finish, True
 
@@ -207,4 +212,7 @@ class Reader(reading.Reader):
         if used:
             cache = used.get("prompt_tokens_details") or {}
             read, written = cache.get("cached_tokens"), cache.get("cache_write_tokens")
-            self._usage = usage(used.get("prompt_tokens"), used.get("completion_tokens"), read, written)
+            sent, made, total = (used.get(f"{part}_tokens") for part in ("prompt", "completion", "total"))
+            if all(type(figure) is int for figure in (sent, made, total)):
+                made = max(made, total - sent)  # Some servers count thinking in the total alone.
+            self._usage = usage(sent, made, read, written)

@@ -11,6 +11,8 @@ from perdure.graph.values import Json
 from perdure.llm.exchange import Message, Request, Tool, ToolCall
 
 NOTHING = "(empty)"
+IMAGE_DETAIL = {"detail": "high"}
+"""Without it, OpenAI's newer models take an image at its full size, and its cost has no bound."""
 
 _plain = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 

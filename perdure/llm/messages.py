@@ -2,6 +2,8 @@
 
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
 from typing import Any
 
 import anthropic
@@ -139,19 +141,35 @@ def _content(message: Message) -> list[Json]:
 
 
 def _enforceable(schema: Json) -> Json:
-    """The schema as the API takes it, or None if that form would forbid what the schema allows."""
+    """The schema as the API takes it, or None if it would be refused, or forbid what the schema asks for."""
     try:
-        return None if _has_open_object(schema) else anthropic.transform_schema(schema)
+        definitions = {f"#/$defs/{name}": inner for name, inner in schema.get("$defs", {}).items()}
+        uses = {name: _references(inner) for name, inner in definitions.items()}
+        TopologicalSorter(uses).prepare()  # Raises a ValueError for a cycle.
+        if _references(schema) <= definitions.keys() and not any(map(_is_open, _parts(schema))):
+            return anthropic.transform_schema(schema)
     except (ValueError, AssertionError, AttributeError, TypeError):
-        return None
+        pass
+    return None
 
 
-def _has_open_object(schema: Json) -> bool:
-    if isinstance(schema, list):
-        return any(map(_has_open_object, schema))
-    if not isinstance(schema, dict):
+def _parts(schema: Json) -> Iterator[dict[str, Json]]:
+    if isinstance(schema, dict):
+        yield schema
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _parts(inner)
+
+
+def _references(schema: Json) -> set[str]:
+    return {part["$ref"] for part in _parts(schema) if "$ref" in part}
+
+
+def _is_open(part: dict[str, Json]) -> bool:
+    """Whether it is an object that asks for fields which it does not name."""
+    kind = part.get("type")
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
         return False
-    return (schema.get("type") == "object" and "properties" not in schema) or _has_open_object(list(schema.values()))
+    return bool(not part.get("properties") or part.get("additionalProperties") or part.get("patternProperties"))
 
 
 class Reader(reading.Reader):
@@ -186,6 +204,8 @@ class Reader(reading.Reader):
             self._take_block(index, block)
 
     def reply(self) -> Reply:
+        if self._stop == "schema_enforcement_failed":  # Anthropic says to discard it, and to run none of its calls.
+            return Reply(Message("assistant"), "done", self._usage())
         for (index, field), pieces in self._pieces.items():
             self._blocks[index][field] = (self._blocks[index].get(field) or "") + "".join(pieces)
         texts, calls, parts = list[str](), list[Any](), list[Json]()

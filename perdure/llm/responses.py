@@ -69,8 +69,7 @@ def _items(message: Message, request: Request) -> list[Json]:
 def _content(message: Message) -> Json:
     if not message.images:
         return message.text or history.NOTHING
-    # Without a detail, newer models take an image at its full size, and its cost has no bound.
-    parts = [{"type": "input_image", "image_url": image.url, "detail": "high"} for image in message.images]
+    parts = [{"type": "input_image", "image_url": image.url, **history.IMAGE_DETAIL} for image in message.images]
     return parts + [{"type": "input_text", "text": message.text}] * bool(message.text)
 
 

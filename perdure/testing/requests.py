@@ -3,6 +3,8 @@
 import base64
 import re
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 
 from pydantic_core import to_json
 
@@ -126,6 +128,8 @@ def _check_schema(schema: Json, *, closed: bool, required: bool) -> None:
         raise Refusal("Invalid schema: 'additionalProperties' must be false.", "invalid_json_schema")
     if required and set(schema.get("required", ())) != set(fields):
         raise Refusal("Invalid schema: 'required' must list every key in properties.", "invalid_json_schema")
+    if required and any(mark in str(text) for text in (*fields, *schema.get("enum", ())) for mark in '"\n'):
+        raise Refusal("Invalid schema: quotes and line breaks are not allowed in its literals.", "invalid_json_schema")
     for inner in (*fields.values(), *schema.get("$defs", {}).values(), *schema.get("anyOf", ()), schema.get("items")):
         _check_schema(inner, closed=closed, required=required)
 
@@ -152,6 +156,17 @@ def read_messages(request: Received) -> None:
         raise Refusal("tools: input_schema must be of type 'object', with no anyOf or oneOf at the top level.")
     request.schema = body.get("output_config", {}).get("format", {}).get("schema")
     _check_schema(request.schema, closed=True, required=False)
+    if request.schema:
+        _check_references(request.schema, request.schema, ())
+
+
+def _check_references(part: Json, schema: Json, followed: tuple[str, ...]) -> None:
+    if isinstance(part, dict) and isinstance(pointer := part.get("$ref"), str):
+        if pointer in followed:
+            raise Refusal("Circular reference detected in schema definitions.")
+        _check_references(reduce(getitem, pointer.split("/")[1:], schema), schema, (*followed, pointer))
+    for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        _check_references(inner, schema, followed)
 
 
 def _assistant(blocks: list[Json]) -> Message:

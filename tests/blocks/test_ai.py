@@ -19,6 +19,11 @@ SHAPE = {
     "required": ["order", "amount"],
     "additionalProperties": False,
 }
+NODE = {"$ref": "#/$defs/n"}
+
+
+def holding(schema):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"], "additionalProperties": False}
 
 
 @pytest.fixture
@@ -94,10 +99,17 @@ async def test_a_reply_of_the_wrong_shape_is_never_passed_on(ask, text):
 
 
 async def test_a_schema_cannot_make_the_worker_fetch_anything(ask, standin):
-    with pytest.raises(BlockError, match="cannot be applied"):
+    with pytest.raises(BlockError, match="refers to"):
         await ask("ai.extract", "openai/m", completion("1"), schema={"$ref": standin.on("/schema", {})})
 
     assert standin.calls("/schema") == []
+
+
+async def test_a_schema_that_no_reply_could_be_checked_against_is_refused_unsent(ask, standin):
+    with pytest.raises(BlockError, match=r"refers to .*Adress"):
+        await ask("ai.extract", "openai/m", completion({"a": 1}), schema={"properties": {"a": {"$ref": "#/Adress"}}})
+
+    assert standin.calls() == []
 
 
 @pytest.mark.parametrize(
@@ -145,6 +157,14 @@ async def test_images_come_from_files_and_urls(ai, run, standin, model_server, m
     assert len(standin.calls()) == 2
 
 
+@pytest.mark.parametrize(("model", "detail"), [("openai/gpt-5.5", "high"), ("ollama/m", None)])
+async def test_openai_is_asked_to_scale_an_image_down_to_what_was_held(ai, run, model_server, model, detail):
+    run.files["ref"] = pixel()
+    await ai("ai.generate", model=model, prompt="Look", images=[{"file": "ref", "name": "a.png"}])
+
+    assert model_server.requests[0].body["messages"][0]["content"][0]["image_url"].get("detail") == detail
+
+
 async def test_an_image_that_cannot_be_had_costs_nothing(ai, run, standin, model_server):
     async def failure(url):
         with pytest.raises(BlockError) as raised:
@@ -190,11 +210,33 @@ async def test_list_gives_texts_or_records_up_to_its_limit(ai):
     [
         ({"fields": {"a": "list", "b": "object", "c": "any"}}, {"a": [1], "b": {"x": 1}, "c": None}),
         ({"schema": {"type": "array", "items": {"type": "integer", "minimum": 1}}}, [1, 2]),
+        ({"schema": holding({"type": "string", "enum": ['27" screen', "two\nlines"]})}, {"a": '27" screen'}),
+        ({"fields": {'size in "': "number"}}, {'size in "': 27}),
+        ({"schema": holding({"type": "array", "items": {"$ref": "#"}})}, {"a": [{"a": []}]}),
+        ({"schema": holding(NODE) | {"$defs": {"n": holding({"type": "array", "items": NODE})}}}, {"a": {"a": []}}),
+        ({"schema": holding({"$ref": "#/definitions/n"}) | {"definitions": {"n": {"type": "null"}}}}, {"a": None}),
     ],
 )
 async def test_extract_asks_for_any_shape_in_a_way_that_is_taken(ai, model_server, options, shape, data):
     assert await ai("ai.extract", json.dumps(data), prompt="Go", **options, **shape) == {"data": data}
     assert model_server.requests[0].schema or "schema" in model_server.requests[0].system
+
+
+@pytest.mark.parametrize(
+    ("schema", "enforced"),
+    [
+        (holding(NODE) | {"$defs": {"n": holding({"type": "null"})}}, True),
+        (holding(NODE) | {"$defs": {"n": {"type": ["object", "null"]}}}, False),
+        (holding({"type": "object", "properties": {}}), False),
+        (holding(holding({"type": "null"}) | {"additionalProperties": {"type": "number"}}), False),
+        (holding(holding({"type": "null"}) | {"patternProperties": {"^x": {"type": "number"}}}), False),
+    ],
+)
+async def test_anthropic_is_not_made_to_forbid_fields_that_a_schema_asks_for(ai, model_server, schema, enforced):
+    await ai("ai.extract", {"a": {"a": None}}, model="anthropic/claude-haiku-4-5", prompt="Go", schema=schema)
+
+    [request] = model_server.requests
+    assert (request.schema is not None, "schema" in request.system) == (enforced, not enforced)
 
 
 async def test_a_conversation_feeds_its_next_turn(ai, model_server):

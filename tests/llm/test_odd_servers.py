@@ -8,7 +8,7 @@ import pytest
 from perdure import BlockError
 from perdure.llm import calls
 from perdure.llm.exchange import Message
-from tests.support.standin import Reply, completion
+from tests.support.standin import Reply, completion, message
 
 
 def stream(*events):
@@ -57,6 +57,21 @@ async def test_thinking_that_a_router_streams_in_pieces_goes_back_whole(odd, sta
     assert sent["tool_calls"][0]["extra_content"] == {"signed": "t"}
 
 
+async def test_thinking_that_only_the_total_counts_is_charged(odd, talk):
+    await odd(completion("Hi") | {"usage": {"prompt_tokens": 20, "completion_tokens": 4, "total_tokens": 1000}})
+
+    assert (talk.meter.tokens["input_tokens"], talk.meter.tokens["output_tokens"]) == (20, 980)
+
+
+async def test_a_reply_that_anthropic_says_to_discard_is_paid_for_and_empty(talk, standin):
+    body = message("Half", stop="schema_enforcement_failed")
+    body["content"].append({"type": "tool_use", "id": "x", "name": "pay", "input": {}})
+    talk.url, talk.protocol = standin.url, "messages"
+    standin.on("/v1/messages", body)
+
+    assert (await talk(), talk.meter.tokens["output_tokens"]) == (Message("assistant"), 20)
+
+
 async def test_a_character_split_between_events_is_joined(odd):
     assert (await odd(stream(delta(content="\ud83c"), delta("stop", content="\udf0a \ud83c")))).text == "🌊 \ufffd"
 
@@ -70,6 +85,8 @@ async def test_a_character_split_between_events_is_joined(odd):
         (stream("{oops"), "bad-reply"),
         (stream(delta("stop", content=5)), "bad-reply"),
         (stream(delta(content="Half"), {"error": {"code": 502, "message": "Upstream"}}), "http-502"),
+        (stream(delta(content="Half"), delta("abort"), "[DONE]"), "http-500"),
+        (Reply(200, completion("Half", finish="insufficient_system_resource")), "http-500"),
         (stream(*[delta(content="x" * 1000)] * 30), "too-large"),
         (Reply(200, gzip.compress(b" " * 100_000), {"Content-Encoding": "gzip"}), "too-large"),
     ],

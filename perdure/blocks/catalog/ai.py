@@ -14,7 +14,7 @@ from perdure.blocks.failures import BlockError, TryAgain
 from perdure.blocks.models import ModelBlock, ModelInput, PromptInput
 from perdure.graph.explain import mistake
 from perdure.graph.schemas import of_input
-from perdure.graph.values import Json, flaw
+from perdure.graph.values import Json, flaw, shown
 from perdure.llm.exchange import Image, Message, Request
 
 providers = models.providers  # The registry finds them here.
@@ -95,11 +95,27 @@ def _record(fields: dict[str, _Field]) -> Json:
 
 def _json_schema(schema: dict[str, Any]) -> dict[str, Any]:
     import jsonschema
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     try:
         jsonschema.Draft202012Validator.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise mistake(f"This is not a JSON Schema: {error.message[:200]}.", f"Correct {error.json_path}.") from None
+    root = DRAFT202012.create_resource(schema)
+    left = [(root, Registry().resolver_with_root(root))]
+    while left:  # Found only when a reply is checked, a reference to nothing would be paid for.
+        part, resolver = left.pop()
+        if isinstance(part.contents, dict) and "$ref" in part.contents:
+            try:
+                resolver.lookup(part.contents["$ref"])
+            except (Unresolvable, ValueError, TypeError):
+                hint = 'Define it under "$defs", and refer to it as #/$defs/NAME.'
+                raise mistake(
+                    f"The schema refers to {shown(part.contents['$ref'])}, and has no such part.", hint
+                ) from None
+        left += [(inner, resolver.in_subresource(inner)) for inner in part.subresources()]
     return schema
 
 
