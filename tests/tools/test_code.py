@@ -230,3 +230,9 @@ def test_a_run_computes_and_the_sandbox_is_off_until_switched_on(ada):
 
     assert ada.run(total, {"orders": orders})["outputs"] == {"total": 5}
     assert ("PERDURE_SANDBOX=1" in off["errors"][0]["message"], ada.steps(off)[0]["attempts"]) == (True, 1)
+
+
+async def test_a_value_with_any_name_is_reached_through_values(run):
+    values = dict.fromkeys(["from", "class", "None", "match", "größe", "ﬁle", "_", "__debug__", "Wind Speed"], 1)
+
+    assert (await run("code.python", code="sum(values.values()) + größe", values=values))["result"] == 10

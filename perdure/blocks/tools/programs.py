@@ -1,6 +1,7 @@
 """What both ways of running code are given, what they give back, and how they word a failure."""
 
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Literal, TypeAlias
 
 from perdure.blocks.failures import BlockError
@@ -23,7 +24,8 @@ class Program:
     @property
     def variables(self) -> dict[str, Json]:
         """`values` itself is one too, for the names that no variable can have."""
-        return {"values": self.values} | {name: value for name, value in self.values.items() if name.isidentifier()}
+        named = {name: value for name, value in self.values.items() if name.isidentifier() and not iskeyword(name)}
+        return {"values": self.values} | named
 
     def over(self, limit: Limit, line: int | None = None) -> BlockError:
         code, what = {
