@@ -99,6 +99,12 @@ async def test_a_filter_costs_no_recall_and_no_two_models_are_compared(ada, plat
         await add("one more", [1.0, 0.0])
 
 
+async def test_a_query_that_grows_when_it_is_normalised_is_answered(step):
+    await step("memory.add", text="\ufdfa")
+
+    assert texts(await step("memory.search", query="\ufdfa" * 8000)) == ["\ufdfa"]
+
+
 async def test_the_local_model_finds_by_meaning(step):
     for note in ("The invoice is due on Friday", "Our puppy chewed the sofa", "Rain is expected tomorrow"):
         await step("memory.add", text=note, model=local_embeddings.MODEL)
@@ -107,6 +113,17 @@ async def test_the_local_model_finds_by_meaning(step):
 
     assert (texts(found), found["by_words"]) == (["Our puppy chewed the sofa"], 0)
     assert texts(await step("memory.search", query="dog damaged furniture")) == []
+
+
+async def test_embed_takes_the_local_model_for_nothing(run):
+    texts = ["A dog", "A puppy", *["Income tax"] * 70]
+    dog, puppy, *others = (await run("ai.embed", model=local_embeddings.MODEL, text=texts))["vectors"]
+
+    assert (len(dog), len(others), run.attempt.provider, await run.attempt.most_cost()) == (384, 70, None, 0)
+    assert math.dist(dog, puppy) < math.dist(dog, others[-1])
+    for given, words in (({"dimensions": 32}, "cannot shorten"), ({"text": ""}, "empty text")):
+        with pytest.raises(BlockError, match=words):
+            await run("ai.embed", **{"model": local_embeddings.MODEL, "text": "A dog"} | given)
 
 
 def test_a_provider_is_paid_for_its_embeddings(ada):
@@ -170,4 +187,5 @@ async def test_what_cannot_be_remembered_is_refused_by_name(run, given):
 def test_the_blocks_are_usable_without_a_credential(ada):
     usable = {block["id"]: block["usable"] for block in ada.items("/blocks")}
 
-    assert (usable["memory.add"], usable["memory.search"], usable["ai.embed"]) == (True, True, False)
+    assert (usable["memory.add"], usable["memory.search"], usable["ai.embed"]) == (True, True, True)
+    assert not usable["ai.image"]

@@ -4,10 +4,11 @@ import math
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from perdure.blocks import models
 from perdure.blocks.block import BlockInput, BlockOutput, Branch, Outputs, Template
+from perdure.blocks.catalog._embedding import LOCAL, Embedder, MayEmbed, embed, most_cost
 from perdure.blocks.context import Context, File
 from perdure.blocks.models import ModelBlock, ModelName
 from perdure.graph.explain import mistake
@@ -17,12 +18,6 @@ from perdure.llm.exchange import Usage, size_of
 _MAX_TEXTS = 2048
 # OpenAI publishes no limit. This is above its figures for 1024x1024 at high quality, and is scaled with the area.
 _IMAGE_TOKENS = 8000
-
-
-def _embeds(model: str) -> str:
-    if model.startswith("anthropic/"):
-        raise mistake("Anthropic has no embedding models.", "Try openai/text-embedding-3-small.")
-    return model
 
 
 def _draws(model: str) -> str:
@@ -37,13 +32,20 @@ def _texts(text: str | list[str]) -> str | list[str]:
     return text
 
 
-class Embed(ModelBlock, id="ai.embed", effect="repeatable"):
+class Embed(MayEmbed, id="ai.embed", effect="repeatable"):
     """Turn a text, or each of a list of texts, into a vector."""
 
     class Input(BlockInput):
-        model: Annotated[ModelName, AfterValidator(_embeds)] = Field(description="`provider/name`.")
+        model: Embedder = Field(description=f"`provider/name` or `{LOCAL}`.")
         text: Annotated[str | list[str], AfterValidator(_texts)]
         dimensions: int | None = Field(default=None, ge=1, le=16_000, description="For a model that can shorten them.")
+
+        @field_validator("dimensions")
+        @classmethod
+        def _can_shorten(cls, dimensions: int | None, info: ValidationInfo) -> int | None:
+            if dimensions and info.data.get("model") == LOCAL:
+                raise mistake(f"{LOCAL} cannot shorten its vectors.", 'Remove "dimensions".')
+            return dimensions
 
         def texts(self) -> list[str]:
             return [self.text] if isinstance(self.text, str) else self.text
@@ -58,10 +60,10 @@ class Embed(ModelBlock, id="ai.embed", effect="repeatable"):
         return {"vector": vector} if isinstance(args.text, str) else {"vectors": vectors}
 
     async def most_cost(self, args: Input, ctx: Context) -> Decimal | None:
-        return await models.most_embedding_cost(args.model, args.texts(), ctx)
+        return await most_cost(args.model, args.texts(), ctx)
 
     async def run(self, args: Input, ctx: Context) -> Outputs:
-        vectors = await models.embed(args.model, args.texts(), ctx, dimensions=args.dimensions)
+        vectors = await embed(args.model, args.texts(), ctx, dimensions=args.dimensions)
         yield ("vector", vectors[0]) if isinstance(args.text, str) else ("vectors", vectors)
 
 

@@ -1,18 +1,16 @@
 """Blocks that remember texts, and find them again by their words or their meaning."""
 
 import math
-from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Self
 from uuid import UUID
 
 from pydantic import AfterValidator, Field, model_validator
 
-from perdure.blocks import local_embeddings, models
 from perdure.blocks.block import Block, BlockInput, BlockOutput, Branch, Outputs
+from perdure.blocks.catalog._embedding import LOCAL, Embedder, MayEmbed, embed, most_cost
 from perdure.blocks.context import Context
 from perdure.blocks.failures import BlockError
-from perdure.blocks.providers import Provider
 from perdure.blocks.storage import Embedding, Match, MemoryScope, Recalled, Tags, check_size
 from perdure.graph.explain import mistake
 from perdure.graph.values import Json, shown
@@ -20,15 +18,6 @@ from perdure.graph.values import Json, shown
 MAX_TEXT = 32_000
 MAX_DATA_BYTES = 32_000
 _MAX_DIMENSIONS = 16_000  # pgvector's.
-
-
-def _embedder(model: str) -> str:
-    if model == local_embeddings.MODEL:
-        return model
-    if model.startswith(("local/", "anthropic/")):
-        hint = f"Use {local_embeddings.MODEL}, or one such as openai/text-embedding-3-small."
-        raise mistake(f"{shown(model)} is not an embedding model.", hint)
-    return models.model_name(model)
 
 
 def _memory_id(text: str) -> str:
@@ -39,10 +28,8 @@ def _memory_id(text: str) -> str:
 
 
 _Model = Annotated[
-    Annotated[str, AfterValidator(_embedder)] | None,
-    Field(
-        description=f"An embedding model: `provider/name` or `{local_embeddings.MODEL}`. If unset, words alone count."
-    ),
+    Embedder | None,
+    Field(description=f"An embedding model: `provider/name` or `{LOCAL}`. If unset, words alone count."),
 ]
 
 
@@ -54,33 +41,17 @@ class _Filtered(_Scoped):
     tags: Tags = Field(default=[], description="Only memories that have all of these.")
 
 
-async def _most_cost(model: str | None, text: str, ctx: Context) -> Decimal | None:
-    return (
-        await models.most_embedding_cost(model, [text], ctx)
-        if model and model != local_embeddings.MODEL
-        else Decimal(0)
-    )
-
-
 async def _embedding(model: str | None, text: str, ctx: Context) -> Embedding | None:
     if model is None:
         return None
     await ctx._memories.check_vectors()
-    local = model == local_embeddings.MODEL
-    [vector] = await (local_embeddings.embed([text]) if local else models.embed(model, [text], ctx))
+    [vector] = await embed(model, [text], ctx)
     if not 0 < (length := math.hypot(*vector)) < math.inf or len(vector) > _MAX_DIMENSIONS:
         raise BlockError(f"{model} gave a vector that cannot be compared. Use another model.", code="bad-reply")
     return Embedding(model, [part / length for part in vector])
 
 
-class _MayEmbed(models.ModelBlock):
-    @classmethod
-    def providers(cls) -> Sequence[Provider]:
-        """With one that needs nothing, since these blocks work without a credential."""
-        return [*super().providers(), Provider("local")]
-
-
-class AddMemory(_MayEmbed, id="memory.add", effect="repeatable"):
+class AddMemory(MayEmbed, id="memory.add", effect="repeatable"):
     """Remember a text."""
 
     class Input(_Scoped):
@@ -93,7 +64,7 @@ class AddMemory(_MayEmbed, id="memory.add", effect="repeatable"):
         id: str
 
     async def most_cost(self, args: Input, ctx: Context) -> Decimal | None:
-        return await _most_cost(args.model, args.text, ctx)
+        return await most_cost(args.model, [args.text], ctx)
 
     async def run(self, args: Input, ctx: Context) -> Outputs:
         await check_size("data", args.data, MAX_DATA_BYTES)
@@ -102,7 +73,7 @@ class AddMemory(_MayEmbed, id="memory.add", effect="repeatable"):
         yield "id", await ctx._patiently(lambda: add(once, args.scope, args.text, args.tags, args.data, embedding))
 
 
-class SearchMemories(_MayEmbed, id="memory.search", effect="repeatable"):
+class SearchMemories(MayEmbed, id="memory.search", effect="repeatable"):
     """Find the memories that best match a query.
 
     Those that were added with the same `model` are compared by meaning, and all others by their words.
@@ -118,7 +89,7 @@ class SearchMemories(_MayEmbed, id="memory.search", effect="repeatable"):
         by_words: int = Field(description="How many memories could be searched only by their words.")
 
     async def most_cost(self, args: Input, ctx: Context) -> Decimal | None:
-        return await _most_cost(args.model, args.query, ctx)
+        return await most_cost(args.model, [args.query], ctx)
 
     async def run(self, args: Input, ctx: Context) -> Outputs:
         embedding, search = await _embedding(args.model, args.query, ctx), ctx._memories.search

@@ -27,6 +27,8 @@ from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Memory
 
 MAX_MEMORIES = 10_000
+_MAX_ASKED = 16_000
+"""Characters of a query's words. Normalising can multiply them, past what PostgreSQL's stack holds."""
 
 _LIGHT = [defer(column) for column in (Memory.embedding, Memory.words)]  # type: ignore[arg-type]
 _NEWEST = (col(Memory.created_at).desc(), col(Memory.id).desc())
@@ -119,7 +121,8 @@ class RunMemories:
                     for row, apart in await session.exec(nearest.options(*_LIGHT).limit(limit))
                 ]
                 chosen.append(~alike)
-            every_word = cast(func.plainto_tsquery("english", _words(query)), Text)
+            asked = " ".join(dict.fromkeys(_words(query).split()))[:_MAX_ASKED]
+            every_word = cast(func.plainto_tsquery("english", asked), Text)
             any_word = select(cast(func.replace(every_word, "' & '", "' | '"), TSQUERY)).scalar_subquery()
             best = select(Memory).where(*chosen, col(Memory.words).op("@@")(any_word)).options(*_LIGHT)
             rows = await session.exec(best.order_by(func.ts_rank(Memory.words, any_word).desc(), *_NEWEST).limit(limit))
