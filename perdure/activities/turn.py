@@ -5,7 +5,8 @@ What the model is to be given is appended to the transcript with the attempt's c
 
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from sqlmodel import col, select
@@ -28,7 +29,7 @@ from perdure.services.agents.transcript import Entry, Kind
 from perdure.services.agents.window import Window, fitted
 from perdure.services.platform import Platform
 from perdure.services.records import GATE
-from perdure.store.database import Session
+from perdure.store.database import driver_of
 from perdure.store.journal import Journal
 from perdure.store.tables import Step, Utterance
 from perdure.store.values import Values, decode
@@ -54,6 +55,19 @@ class _Cursor:
     """Bytes for each token, as the provider last counted them."""
     room: int | None = None
     """The bytes to stay below, once the provider has refused a request as too long."""
+
+
+class _Row(NamedTuple):
+    id: str
+    block: str
+    status: str
+    maybe_done: bool
+    error: Json
+    outputs: Json
+    inputs: Json
+
+
+_ROWS = f"SELECT {', '.join(_Row._fields)} FROM steps WHERE run_id = $1 AND id = ANY($2)"
 
 
 class TurnFrame(Frame):
@@ -95,26 +109,26 @@ class TurnFrame(Frame):
     async def _load(self) -> None:
         cursor, run, recent = self._cursor, self.run.id, self._platform.transcripts
         known = [entry for entry in recent.get(run, self._agent) if entry.position < cursor.length]
-        before_reply = (col(Utterance.turn) < cursor.turn) | (
-            (col(Utterance.turn) == cursor.turn) & col(Utterance.kind).not_in(("reply", "end"))
-        )
-        async with self._platform.database.transaction() as session:
-            start = known[-1].position + 1 if known else 0
-            known += await transcript.read(session, run, self._agent, start, cursor.window.dropped, before_reply)
-            self._entries = list(filter(cursor.window.shows, known))
-            recent.put(run, self._agent, list(self._entries))
-            if not (known and known[-1].position >= cursor.length):  # Or an earlier attempt has done this.
-                await self._continue(session)
+        async with self._platform.database.reading() as driver:
+            new = await transcript.read(
+                driver, run, self._agent, known[-1].position + 1 if known else 0, cursor.window.dropped
+            )
+        # An attempt that runs again after its turn has ended finds more than it was given.
+        known += takewhile(lambda entry: entry.turn < cursor.turn or entry.kind not in ("reply", "end"), new)
+        known = [entry for entry in known if entry.turn <= cursor.turn and cursor.window.shows(entry)]
+        recent.put(run, self._agent, known)
+        self._entries = list(known)
+        if not (known and known[-1].position >= cursor.length):  # Or an earlier attempt has done this.
+            await self._continue()
 
     def _add(self, kind: Kind, **content: Json) -> None:
         entry = transcript.following(self._entries[-1] if self._entries else None, self._cursor.turn, kind, content)
         self._entries.append(entry)
         self._unwritten.append(entry)
 
-    async def _continue(self, session: Session) -> None:
-        values = self._platform.values(self.run.workspace, self.run.id, session)
+    async def _continue(self) -> None:
         if not self._entries:
-            self._add("setup", system=self._opening["system"], tools=await self._tools(session, values))
+            self._add("setup", system=self._opening["system"], tools=await self._tools())
             for said in self._opening.get("history", ()):
                 self._add("history", **said)
             self._add("objective", text=self._opening["prompt"], images=self._opening.get("images", []))
@@ -122,26 +136,27 @@ class TurnFrame(Frame):
             if reply.message is None:
                 self._add("note", text=_EMPTY)
             steps = [self._step_of(call) for call in reply.content["calls"] if not call["problem"]]
-            rows = await self._rows(session, [*steps, *(step + GATE for step in steps)])
+            rows = await self._rows([*steps, *(step + GATE for step in steps)])
             for call in reply.content["calls"]:
-                text, failed = await self._result(call, rows, values)
+                text, failed = await self._result(call, rows)
                 self._add(
                     "result", call=call["id"], text=transcript.cut(text, self._bounds.max_result_chars), failed=failed
                 )
-        while said_before := await self._said_in_earlier_run(session):
+        while said_before := await self._said_in_earlier_run():
             self._add("person", **said_before | {"event": 0})
-        for event in await session.exec(conversations.unheard(self.run.id, self._agent, self._cursor.heard)):
-            self._add("person", text=event.data["text"], by=event.data["by"], event=event.id)
+        async with self._platform.database.reading() as driver:
+            for said in await conversations.unheard(driver, self.run.id, self._agent, self._cursor.heard):
+                self._add("person", **said)
 
-    async def _rows(self, session: Session, ids: list[str]) -> dict[str, Step]:
-        query = select(Step).where(Step.run_id == self.run.id, col(Step.id).in_(ids))
-        return {row.id: row for row in await session.exec(query)} if ids else {}
+    async def _rows(self, ids: list[str]) -> dict[str, _Row]:
+        async with self._platform.database.reading() as driver:
+            return {row["id"]: _Row(*row) for row in await driver.fetch(_ROWS, self.run.id, ids)}
 
-    async def _tools(self, session: Session, values: Values) -> list[Json]:
+    async def _tools(self) -> list[Json]:
         nodes, agent = self.graph.nodes, self.job.node
         steps = {name: list_step(self._agent, name) for name in nodes[agent].tools if LIST in nodes[name].parts}
-        rows = await self._rows(session, list(steps.values()))
-        offered = {name: await values.value(decode(rows[step].outputs["tools"])) for name, step in steps.items()}
+        rows = await self._rows(list(steps.values()))
+        offered = {name: await self.values.value(decode(rows[step].outputs["tools"])) for name, step in steps.items()}
         for name, tools in offered.items():
             names = [tool["name"] for tool in tools]
             if nodes[name].constants.get("tool") not in (None, *names) and not self.run.dry:
@@ -159,7 +174,7 @@ class TurnFrame(Frame):
     def _step_of(self, call: Json) -> str:
         return f"{self._agent}.{call['name']}:{call['number']}"
 
-    async def _result(self, call: Json, rows: dict[str, Step], values: Values) -> tuple[str, bool]:
+    async def _result(self, call: Json, rows: dict[str, _Row]) -> tuple[str, bool]:
         if call["problem"]:
             return f"This call was not run. {call['problem']}", True
         gate = rows.get(self._step_of(call) + GATE)
@@ -170,18 +185,21 @@ class TurnFrame(Frame):
             return f"{error['message']}{doubt} [{error['code']}]", True
         hidden = self.run.registry[row.block].outputs["properties"] if row.block in self.run.registry else {}
         pins = [pin for pin in row.outputs if not hidden.get(pin, {}).get(NOT_FOR_MODELS)]
-        outputs = {pin: await values.value(decode(row.outputs[pin])) for pin in pins}
+        outputs = {pin: await self.values.value(decode(row.outputs[pin])) for pin in pins}
         text = outputs["text"] if pins == ["text"] and isinstance(outputs["text"], str) else to_json(outputs).decode()
-        if gate and (edits := await _edits(gate, values)):
+        if gate and (edits := await _edits(gate, self.values)):
             text = f"A person changed these inputs before approving the call: {edits}\n{text}"
         return text, False
 
-    async def _said_in_earlier_run(self, session: Session) -> Json:
+    async def _said_in_earlier_run(self) -> Json:
         """In a retry, a message that came at this very point comes again, so that the turns after it can be reused."""
+        if not self.run.lineage:
+            return None
         last = self._entries[-1]
         here = (Utterance.position == last.position + 1, Utterance.follows == last.chain, Utterance.kind == "person")
         query = select(Utterance.content).where(col(Utterance.run_id).in_(self.run.lineage), *here)
-        return (await session.exec(query)).first() if self.run.lineage else None
+        async with self._platform.database.transaction() as session:
+            return (await session.exec(query)).first()
 
     async def _show(self, args: Any, ctx: Context) -> None:
         cursor, entries, setup = self._cursor, self._entries, self._entries[0].content
@@ -211,7 +229,7 @@ class TurnFrame(Frame):
             raise BlockError("Another attempt has changed the transcript.", code="superseded")
         outputs, cursor, last = dict(yields), self._cursor, self._entries[-1]
         heard = max([cursor.heard, *(entry.content["event"] for entry in self._entries if entry.kind == "person")])
-        unheard = (await journal.session.exec(conversations.unheard(self.run.id, self._agent, heard).limit(1))).first()
+        unheard = await conversations.unheard(await driver_of(journal.session), self.run.id, self._agent, heard)
         cursor = replace(cursor, heard=heard if unheard else journal.run.events, window=self._window)
         if counted := self._meter.tokens["input_tokens"]:
             cursor = replace(cursor, density=round(min(max(self._bytes / counted, 1), 5), 2))
@@ -261,7 +279,7 @@ class TurnFrame(Frame):
         return [[replace(call, given=parcels[call.step]) for call in each] for each in (steps, [turn]) if each]
 
 
-async def _edits(gate: Step, values: Values) -> str:
+async def _edits(gate: _Row, values: Values) -> str:
     approved = await values.value(decode(gate.outputs["approved"]))
     asked = {pin: await values.value(decode(entry)) for pin, entry in (gate.inputs or {}).items()}
     changed = {pin: value for pin, value in approved.items() if digest(value) != digest(asked.get(pin))}

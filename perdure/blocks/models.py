@@ -1,6 +1,7 @@
 """What every block that calls a model shares: its inputs, what is held for a call, and the paid call itself."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -45,6 +46,7 @@ providers = {
     )
     for name, provider in PROVIDERS.items()
 }
+_looked_up: deque[str] = deque(maxlen=100)
 
 
 def model_name(model: str) -> str:
@@ -139,12 +141,12 @@ class ModelBlock(Block):
 
 
 async def limits(model: str, ctx: Context) -> prices.Limits:
-    return await asyncio.to_thread(prices.limits, model, await ctx.own_price(model))
+    return prices.limits(model, await _own_price(model, ctx))
 
 
 async def most_cost(request: Request, ctx: Context) -> Decimal | None:
     await _prepare(request.model, ctx)
-    return await asyncio.to_thread(prices.most_cost, request, await ctx.own_price(request.model))
+    return prices.most_cost(request, await _own_price(request.model, ctx))
 
 
 async def converse(request: Request, ctx: Context) -> Message:
@@ -190,7 +192,7 @@ async def embed(model: str, texts: Sequence[str], ctx: Context, *, dimensions: i
 
 async def cost_of(model: str, usage: Usage, ctx: Context) -> Decimal | None:
     await _prepare(model, ctx)
-    return await asyncio.to_thread(prices.cost, model, usage, await ctx.own_price(model))
+    return prices.cost(model, usage, await _own_price(model, ctx))
 
 
 async def charge(model: str, usage: Usage | None, ctx: Context) -> None:
@@ -201,6 +203,14 @@ async def charge(model: str, usage: Usage | None, ctx: Context) -> None:
     ctx._meter.tokens.update({kind: count for kind, count in asdict(usage).items() if count or kind not in rare})
     if (cost := await cost_of(model, usage, ctx)) is not None:
         ctx.charge(cost)
+
+
+async def _own_price(model: str, ctx: Context) -> prices.Price | None:
+    """Also has the published one looked up off the loop, which is slow only the first time."""
+    if model not in _looked_up:
+        await asyncio.to_thread(prices.limits, model, None)
+        _looked_up.append(model)
+    return await ctx.own_price(model)
 
 
 async def _prepare(model: str, ctx: Context) -> None:

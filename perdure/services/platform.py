@@ -21,7 +21,7 @@ from perdure.store.database import Database, Session
 from perdure.store.journal import Journal
 from perdure.store.notices import Notices
 from perdure.store.values import ChunkCache, Values
-from perdure.store.vault import Vault
+from perdure.store.vault import Secret, Vault
 
 
 class Platform:
@@ -36,6 +36,7 @@ class Platform:
         self.plans = Plans(database, registry)
         self.relay = Relay(database, temporal, self.plans)
         self.transcripts = Recent()
+        self.lent: dict[tuple[UUID, UUID], Secret] = {}
         self._chunks = ChunkCache()
         self._turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 

@@ -1,20 +1,23 @@
 """Connections to PostgreSQL, and the schema's migrations."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import asyncpg
 from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, event, exc, text
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.util import greenlet_spawn
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from perdure.errors import Invalid, Unavailable
 
 Session: TypeAlias = AsyncSession
+Driver: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
+"""For the few statements that every step makes: plain SQL on the driver takes a quarter of the time."""
 
 SCHEMA_VERSION = "0005"
 _MIGRATION_LOCK = 0x7065_7264
@@ -25,7 +28,9 @@ def is_outage(error: BaseException) -> bool:
     """Whether an error says that the database is away, rather than that a statement is wrong."""
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, OSError | exc.TimeoutError | asyncpg.ConnectionDoesNotExistError):
+        if isinstance(
+            cause, OSError | exc.TimeoutError | asyncpg.ConnectionDoesNotExistError | asyncpg.InternalClientError
+        ):
             return True
         if (
             getattr(cause, "connection_invalidated", False)
@@ -53,7 +58,7 @@ class Database:
         )
         event.listen(self.engine.sync_engine, "checkout", _refuse_if_closed)
 
-    async def connect(self) -> "asyncpg.Connection[asyncpg.Record]":
+    async def connect(self) -> Driver:
         # A worker that freezes inside a transaction must not keep a run locked.
         return await asyncpg.connect(
             self._url, timeout=10, server_settings={"idle_in_transaction_session_timeout": "60s"}
@@ -62,13 +67,19 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Session]:
         """Commits if the block ends normally. Raises Unavailable if the database is away."""
-        try:
+        with _outages():
             async with AsyncSession(self.engine, expire_on_commit=False) as session, session.begin():
                 yield session
-        except Exception as error:
-            if is_outage(error):
-                raise Unavailable("PostgreSQL cannot be reached. Try again shortly.", code="database-down") from error
-            raise
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[Driver]:
+        """A connection outside any transaction."""
+        with _outages():
+            pooled = await self.engine.raw_connection()
+            try:
+                yield cast(Driver, pooled.driver_connection)
+            finally:
+                await greenlet_spawn(pooled.close)
 
     async def migrate(self, patience: float = 60) -> None:
         """Waits for the database, and brings its schema up to date. Several processes may do so at once."""
@@ -92,6 +103,30 @@ class Database:
 
     async def close(self) -> None:
         await self.engine.dispose()
+
+
+async def driver_of(session: Session) -> Driver:
+    """The session's connection, inside its transaction."""
+    connection = await session.connection()
+    driver = cast(Driver, cast(Any, connection.sync_connection).connection.driver_connection)
+    if not driver.is_in_transaction():  # SQLAlchemy begins one only with its first statement.
+        await connection.exec_driver_sql("SELECT")
+    return driver
+
+
+def as_json(value: object) -> str | None:
+    """A value for a `json` column, in plain SQL."""
+    return None if value is None else to_json(value).decode()
+
+
+@contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error):
+            raise Unavailable("PostgreSQL cannot be reached. Try again shortly.", code="database-down") from error
+        raise
 
 
 def _refuse_if_closed(connection: Any, *_: object) -> None:

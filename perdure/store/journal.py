@@ -4,19 +4,21 @@ the order in which they commit, and whatever it reads of the run (a cancel, its 
 from collections.abc import Sequence
 from uuid import UUID
 
-from sqlalchemy import bindparam, insert
+from sqlalchemy import bindparam
 from sqlmodel import col, select
 
 from perdure.errors import NotFound
 from perdure.graph.values import Json
-from perdure.store.database import Session
-from perdure.store.tables import Event, Outbox, Run, Step, now
+from perdure.store.database import Session, as_json, driver_of
+from perdure.store.tables import Outbox, Run, Step, now
 from perdure.store.values import Values
 
 CHANNEL = "perdure_runs"
 """A trigger sends a run's id here whenever its row changes, followed by " idle" if it is parked, paused or ended."""
 
-_ADD_EVENTS = insert(Event)
+_ADD_EVENTS = """
+INSERT INTO events (run_id, workspace_id, id, type, step, node, data, at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+"""
 _LOCK = (
     select(Run)
     .where(Run.id == bindparam("run"), Run.workspace_id == bindparam("workspace"))
@@ -35,16 +37,13 @@ class Journal:
     def __init__(self, session: Session, run: Run, values: Values) -> None:
         self.session, self.run, self.values = session, run, values
         self.posted: set[UUID] = set()
-        self._events: list[dict[str, Json]] = []
+        self._events: list[tuple[object, ...]] = []
 
     def log(self, type: str, step: str | None = None, node: str | None = None, **data: Json) -> int:
         """Adds an event, and gives its number."""
         run = self.run
         run.events += 1
-        self._events.append(
-            {"run_id": run.id, "workspace_id": run.workspace_id, "id": run.events, "type": type}
-            | {"step": step, "node": node, "data": data or None, "at": now()}
-        )
+        self._events.append((run.id, run.workspace_id, run.events, type, step, node, as_json(data or None), now()))
         return run.events
 
     def post(self, kind: str, body: Json = None, to: UUID | None = None) -> None:
@@ -69,6 +68,6 @@ class Journal:
         if self._events:
             self.run.updated_at = now()
             await self.session.flush()
-            await (await self.session.connection()).execute(_ADD_EVENTS, self._events)
+            await (await driver_of(self.session)).executemany(_ADD_EVENTS, self._events)
             self._events = []
         await self.values.flush(self.session)

@@ -11,14 +11,14 @@ from collections import Counter
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
 from sqlalchemy import func
 from sqlmodel import col, select, update
 
 from perdure.errors import Conflict, Invalid
-from perdure.store.database import Session
+from perdure.store.database import Session, driver_of
 from perdure.store.tables import Account, Entry, Hold, Run, Step
 
 MICROS = 1_000_000
@@ -67,6 +67,15 @@ class Charge:
     block: str | None = None
     model: str | None = None
     note: str | None = None
+
+
+class _Sums(NamedTuple):
+    available: int
+    held: int
+    granted: int
+    overage: int | None
+    amount: int | None
+    state: str | None
 
 
 class _Move(NamedTuple):
@@ -168,9 +177,10 @@ async def refund(session: Session, run: Run, charge: Charge, amount: int) -> Non
     await _write(session, run.workspace_id, run, charge, [_Move("refund", "spent", "available", amount)])
 
 
-async def _read(session: Session, workspace: UUID, key: str) -> Any:
+async def _read(session: Session, workspace: UUID, key: str) -> _Sums:
     """Locks the account, and gives its sums with the hold that has this key, if there is one."""
-    return (await (await session.connection()).exec_driver_sql(_READ, (workspace, key))).one()
+    [found] = await (await driver_of(session)).fetch(_READ, workspace, key)
+    return _Sums(*found)
 
 
 async def _write(
@@ -195,7 +205,7 @@ async def _write(
         *(held, state),
         *(change[name] for name in ("granted", "available", "held", "spent")),
     )
-    await (await session.connection()).exec_driver_sql(_WRITE, values)
+    await (await driver_of(session)).execute(_WRITE, *values)
     if run:
         step = await session.get(Step, (run.id, charge.step)) if change["spent"] else None
         run.held += change["held"]

@@ -60,8 +60,8 @@ async def say(
 
 
 async def _words(platform: Platform, run: Run, first: str) -> list[Json]:
-    async with platform.database.transaction() as session:
-        later = [event.data["text"] for event in await session.exec(conversations.unheard(run.id, f"{_NAME}:1", 0))]
+    async with platform.database.reading() as driver:
+        later = [said["text"] for said in await conversations.unheard(driver, run.id, f"{_NAME}:1", 0)]
     outputs = await platform.values(run.workspace_id, run.id).value(decode(run.outputs or [{}]))
     answer = outputs.get("text") or f"[No answer: run {run.id} is {run.status}. It may have done part of the work.]"
     return [*({"role": "user", "text": text} for text in (first, *later)), {"role": "assistant", "text": answer}]

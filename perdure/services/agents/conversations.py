@@ -3,7 +3,6 @@
 from uuid import UUID
 
 from sqlmodel import col, select
-from sqlmodel.sql.expression import SelectOfScalar
 
 from perdure.errors import Conflict, Forbidden, Invalid, NotFound
 from perdure.graph.explain import listed
@@ -14,9 +13,10 @@ from perdure.services.access import Caller
 from perdure.services.agents import transcript
 from perdure.services.agents.window import Window
 from perdure.services.platform import Platform
+from perdure.store.database import Driver
 from perdure.store.journal import Journal
 from perdure.store.pages import Page, Paging, page
-from perdure.store.tables import Event, Run, Step, Utterance
+from perdure.store.tables import Run, Step, Utterance
 from perdure.store.values import decode
 
 MESSAGE = "agent.message"
@@ -68,15 +68,17 @@ async def received(platform: Platform, workspace: UUID, run_id: UUID, step: str)
     values = platform.values(workspace, run_id)
     inputs = {pin: await values.value(decode(entry)) for pin, entry in row.inputs.items()}
     shown = inputs.pop("shown")
-    window, before = Window(**shown["window"]), col(Utterance.position) < shown["entries"]
-    async with platform.database.transaction() as session:
-        found = await transcript.read(session, run_id, step.rpartition(".")[0], 0, window.dropped, before)
+    window = Window(**shown["window"])
+    async with platform.database.reading() as driver:
+        found = await transcript.read(driver, run_id, step.rpartition(".")[0], 0, window.dropped, shown["entries"])
     if not found or found[-1].position + 1 < shown["entries"]:
         raise Conflict("This turn has not been sent to the model.")
     images = next(entry.content["images"] for entry in found if entry.kind == "objective")
     return inputs | {"images": images}, found[0].content, window.messages(found)
 
 
-def unheard(run: UUID, agent: str, after: int) -> SelectOfScalar[Event]:
-    query = select(Event).where(Event.run_id == run, Event.id > after, Event.type == MESSAGE, Event.step == agent)
-    return query.order_by(col(Event.id))
+async def unheard(driver: Driver, run: UUID, agent: str, after: int) -> list[dict[str, Json]]:
+    """The messages for an agent after one of its run's events, each with the number of its own."""
+    query = "SELECT id, data FROM events WHERE run_id = $1 AND id > $2 AND type = $3 AND step = $4 ORDER BY id"
+    found = await driver.fetch(query, run, after, MESSAGE, agent)
+    return [{"text": data["text"], "by": data["by"], "event": event} for event, data in found]

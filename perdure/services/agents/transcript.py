@@ -11,17 +11,13 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, cast
+from typing import Literal, TypeAlias
 from uuid import UUID
-
-from sqlalchemy.dialects.postgresql import insert
-from sqlmodel import col, select
 
 from perdure.graph.values import Json, digest
 from perdure.llm.exchange import Message, ToolCall
-from perdure.store.database import Session
+from perdure.store.database import Driver, as_json, driver_of
 from perdure.store.journal import Journal
-from perdure.store.tables import Utterance, now
 
 Kind: TypeAlias = Literal["setup", "history", "objective", "person", "note", "reply", "result", "end"]
 
@@ -29,7 +25,17 @@ ALWAYS_SHOWN = ("setup", "objective", "person")
 STUB_CHARS = 200
 
 _CACHE_BYTES = 50_000_000
-_APPEND = insert(Utterance).on_conflict_do_nothing().returning(col(Utterance.position))
+_APPEND = """
+INSERT INTO transcripts (run_id, step, workspace_id, at, position, turn, kind, content, follows)
+SELECT $1, $2, $3, clock_timestamp(), position, turn, kind, content::json, follows
+FROM unnest($4::int[], $5::int[], $6::text[], $7::text[], $8::text[]) AS new (position, turn, kind, content, follows)
+ON CONFLICT DO NOTHING RETURNING position
+"""
+_READ = """
+SELECT position, turn, kind, content, follows FROM transcripts
+WHERE run_id = $1 AND step = $2 AND position >= $3 AND position < $4 AND (position >= $5 OR kind = ANY($6))
+ORDER BY position
+"""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class Entry:
         return Message(content.get("role", "user"), content["text"])
 
     @cached_property
+    def size(self) -> int:
+        return self.message.size if self.message else 0
+
+    @cached_property
     def stub(self) -> Message | None:
         return self.shortened(STUB_CHARS)
 
@@ -81,21 +91,18 @@ def following(last: Entry | None, turn: int, kind: Kind, content: dict[str, Json
 
 async def append(journal: Journal, step: str, entries: list[Entry]) -> bool:
     """Safe to repeat. False if another attempt has written something else at these positions."""
-    shared = {"run_id": journal.run.id, "workspace_id": journal.run.workspace_id, "step": step, "at": now()}
-    rows = [shared | {name: getattr(entry, name) for name in Entry.__dataclass_fields__} for entry in entries]
-    if not rows or len((await (await journal.session.connection()).execute(_APPEND, rows)).all()) == len(rows):
+    if not entries:
         return True
-    stored = await read(journal.session, journal.run.id, step, entries[-1].position)
-    return [entry.chain for entry in stored] == [entries[-1].chain]
+    driver, run = await driver_of(journal.session), journal.run
+    rows = [(entry.position, entry.turn, entry.kind, as_json(entry.content), entry.follows) for entry in entries]
+    if len(await driver.fetch(_APPEND, run.id, step, run.workspace_id, *zip(*rows, strict=True))) == len(entries):
+        return True
+    return [entry.chain for entry in await read(driver, run.id, step, entries[-1].position)] == [entries[-1].chain]
 
 
-async def read(session: Session, run: UUID, step: str, start: int = 0, dropped: int = 0, *only: Any) -> list[Entry]:
-    """The entries from `start` on, without those that are no longer shown from `dropped` on."""
-    columns = [getattr(Utterance, name) for name in Entry.__dataclass_fields__]
-    query = select(*columns).where(Utterance.run_id == run, Utterance.step == step, Utterance.position >= start, *only)
-    if dropped > start:
-        query = query.where((col(Utterance.position) >= dropped) | col(Utterance.kind).in_(ALWAYS_SHOWN))
-    return [Entry(*row) for row in await session.exec(cast(Any, query).order_by(Utterance.position))]
+async def read(driver: Driver, run: UUID, step: str, start: int, dropped: int = 0, end: int = 2**31 - 1) -> list[Entry]:
+    """The entries from `start` up to `end`, without those before `dropped` that a window leaves out."""
+    return [Entry(*row) for row in await driver.fetch(_READ, run, step, start, end, dropped, ALWAYS_SHOWN)]
 
 
 class Recent:
@@ -109,7 +116,7 @@ class Recent:
         return self._kept.get((run, step), ([], 0))[0]
 
     def put(self, run: UUID, step: str, entries: list[Entry]) -> None:
-        size = sum(500 + (entry.message.size if entry.message else 0) for entry in entries)
+        size = 500 * len(entries) + sum(entry.size for entry in entries)
         self._size += size - self._kept.pop((run, step), ([], 0))[1]
         self._kept[run, step] = (entries, size)
         while self._size > _CACHE_BYTES:

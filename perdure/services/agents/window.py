@@ -5,14 +5,17 @@ shortened, and the oldest are left out, each turn with all its calls and results
 between them each request begins like the last one, and a provider's cache holds.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from operator import attrgetter
 
 from perdure.llm.exchange import Message
 from perdure.services.agents.transcript import ALWAYS_SHOWN, STUB_CHARS, Entry
 
 _WHOLE, _KEPT = 0.4, 0.6
 """The shares of the free room that whole turns, and all turns, take after a leap."""
-_LEFT_OUT = "[Some earlier turns are left out here, to save room. Do not repeat what you have done already.]"
+_LEFT_OUT = Message("user", "[Some earlier turns are left out here, to save room. Do not repeat what you have done.]")
+_POSITION = attrgetter("position")
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,18 @@ class Window:
         return entry.position >= self.dropped or entry.kind in ALWAYS_SHOWN
 
     def messages(self, entries: list[Entry]) -> list[Message]:
-        shown, told = [], not self.dropped
-        for entry in filter(self.shows, entries):
-            if not told and entry.position >= self.dropped:
-                shown.append(Message("user", _LEFT_OUT))
-                told = True
-            if entry.position < self.shortened:
-                message = entry.stub
-            else:
-                message = entry.message if self.most_chars is None else entry.shortened(self.most_chars)
-            if message:
-                shown.append(message)
-        return shown
+        """Every turn comes here with up to thousands of entries, hence the slices."""
+        dropped, shortened = (
+            bisect_left(entries, at, key=_POSITION) for at in (self.dropped, max(self.dropped, self.shortened))
+        )
+        shown = [entry.message for entry in entries[:dropped] if entry.kind in ALWAYS_SHOWN]
+        shown += [_LEFT_OUT] * bool(self.dropped and entries[dropped:])
+        shown += [entry.stub for entry in entries[dropped:shortened]]
+        if self.most_chars is None:
+            shown += [entry.message for entry in entries[shortened:]]
+        else:
+            shown += [entry.shortened(self.most_chars) for entry in entries[shortened:]]
+        return [message for message in shown if message is not None]
 
     def size(self, entries: list[Entry]) -> int:
         return sum(message.size for message in self.messages(entries))
@@ -49,15 +52,15 @@ def fitted(entries: list[Entry], last: Window, room: float) -> Window:
     window = Window(last.dropped, last.shortened)
     if window.size(entries) <= room:
         return window
-    free = room - sum(_size(entry.message) for entry in entries if entry.kind in ALWAYS_SHOWN) - 2 * len(_LEFT_OUT)
+    free = room - sum(entry.size for entry in entries if entry.kind in ALWAYS_SHOWN) - 2 * _LEFT_OUT.size
     turns = _turns([entry for entry in entries if window.shows(entry) and entry.kind not in ALWAYS_SHOWN])
     if not turns:
         return window
     latest = turns[-1] if turns[-1][0].kind != "history" else []
-    used = sum(_size(entry.message) for entry in latest)
+    used = sum(entry.size for entry in latest)
     dropped = shortened = latest[0].position if latest else turns[-1][-1].position + 1
     for turn in reversed(turns[:-1] if latest else turns):
-        whole = sum(_size(entry.message) for entry in turn)
+        whole = sum(entry.size for entry in turn)
         if shortened == dropped and turn[0].position >= last.shortened and used + whole <= _WHOLE * free:
             used, dropped, shortened = used + whole, turn[0].position, turn[0].position
         elif (used := used + sum(_size(entry.stub) for entry in turn)) <= _KEPT * free:

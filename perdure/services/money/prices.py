@@ -15,7 +15,7 @@ from perdure.services import audit
 from perdure.services.access import FIRST_WORKSPACE, Caller
 from perdure.services.money import credits
 from perdure.services.platform import Platform
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, driver_of
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import BlockPrice, Price, Workspace
 
@@ -27,20 +27,24 @@ LEFT JOIN block_prices price ON block = $2 AND (price.workspace_id = own.id
     OR own.tier IS NOT NULL AND price.workspace_id = (SELECT id FROM workspaces WHERE name = $3))
 WHERE own.id = $1 ORDER BY price.workspace_id = own.id DESC LIMIT 1
 """
+_OF_MODEL = """
+SELECT input, output, cache_read, cache_write, context_window, max_output FROM workspaces own
+JOIN prices price ON model = $2 AND (price.workspace_id = own.id
+    OR own.tier IS NOT NULL AND price.workspace_id = (SELECT id FROM workspaces WHERE name = $3))
+WHERE own.id = $1 ORDER BY price.workspace_id = own.id DESC LIMIT 1
+"""
 
 
 async def terms(session: Session, workspace: UUID, block: str) -> tuple[Decimal, Rates | None]:
     """The tier's rate, and the price set for a block. Every step with an effect asks, hence one plain query."""
-    connection = await session.connection()
-    found = (await connection.exec_driver_sql(_TERMS, (workspace, block, FIRST_WORKSPACE))).one()
-    return found.rate, None if found.run is None else Rates(found.run, found.second, found.byte)
+    [(rate, *own)] = await (await driver_of(session)).fetch(_TERMS, workspace, block, FIRST_WORKSPACE)
+    return rate, None if own[0] is None else Rates(*own)
 
 
 async def of_model(database: Database, workspace: UUID, model: str) -> prices.Price | None:
-    query = _in_force(Price, Price.model, workspace).where(Price.model == model)
-    async with database.transaction() as session:
-        row = (await session.exec(query)).first()
-    return _price(row) if row else None
+    async with database.reading() as driver:
+        found = await driver.fetchrow(_OF_MODEL, workspace, model, FIRST_WORKSPACE)
+    return prices.Price(*found) if found else None
 
 
 async def of_models(database: Database, workspace: UUID) -> dict[str, prices.Price]:
