@@ -4,6 +4,7 @@ What the model is to be given is appended to the transcript with the attempt's c
 """
 
 import json
+from bisect import bisect_left
 from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -108,14 +109,18 @@ class TurnFrame(Frame):
 
     async def _load(self) -> None:
         cursor, run, recent = self._cursor, self.run.id, self._platform.transcripts
-        known = [entry for entry in recent.get(run, self._agent) if entry.position < cursor.length]
+        known, window = recent.get(run, self._agent), cursor.window
+        known = known[: bisect_left(known, cursor.length, key=lambda entry: entry.position)]
         async with self._platform.database.reading() as driver:
             new = await transcript.read(
-                driver, run, self._agent, known[-1].position + 1 if known else 0, cursor.window.dropped
+                driver, run, self._agent, known[-1].position + 1 if known else 0, window.dropped
             )
         # An attempt that runs again after its turn has ended finds more than it was given.
-        known += takewhile(lambda entry: entry.turn < cursor.turn or entry.kind not in ("reply", "end"), new)
-        known = [entry for entry in known if entry.turn <= cursor.turn and cursor.window.shows(entry)]
+        known += takewhile(
+            lambda e: e.turn < cursor.turn or (e.turn == cursor.turn and e.kind not in ("reply", "end")), new
+        )
+        old = bisect_left(known, window.dropped, key=lambda entry: entry.position)
+        known[:old] = filter(window.shows, known[:old])
         recent.put(run, self._agent, known)
         self._entries = list(known)
         if not (known and known[-1].position >= cursor.length):  # Or an earlier attempt has done this.
@@ -228,7 +233,8 @@ class TurnFrame(Frame):
         if not row.attempts and not await self.claim(journal, row):  # A result that is reused, or a sample.
             raise BlockError("Another attempt has changed the transcript.", code="superseded")
         outputs, cursor, last = dict(yields), self._cursor, self._entries[-1]
-        heard = max([cursor.heard, *(entry.content["event"] for entry in self._entries if entry.kind == "person")])
+        said = takewhile(lambda entry: entry.kind == "person", reversed(self._entries))
+        heard = max([cursor.heard, *(entry.content["event"] for entry in said)])
         unheard = await conversations.unheard(await driver_of(journal.session), self.run.id, self._agent, heard)
         cursor = replace(cursor, heard=heard if unheard else journal.run.events, window=self._window)
         if counted := self._meter.tokens["input_tokens"]:
