@@ -80,7 +80,8 @@ class Bill:
         if not self.bound:
             return None
         self.kept = await self._reserved(journal)
-        refusal = await ledger.hold(session, run, self._charge, self.bound, self.kept)
+        above = ledger.micros(frame.run.program.plan.kept_above)
+        refusal = await ledger.hold(session, run, self._charge, self.bound, self.kept, above)
         if refusal in _SHORT and frame.run.program.plan.fail_at_cap and ":undo" not in self._step:
             code, what = _SHORT[refusal]
             raise BlockError(

@@ -33,6 +33,8 @@ _T = TypeVar("_T")
 
 MAX_DEPTH = 16
 RUN_RECHECK = 600
+_FROM_SAMPLES = ("missing-value", "missing-file", "invalid-input", "template-error")
+_PIN = "If a made-up value is the cause, give the node that it came from a `sample`."
 
 Pending: TypeAlias = jobs.Waiting | jobs.Spawned | jobs.Calling
 Pins: TypeAlias = dict[str, Json]
@@ -51,8 +53,8 @@ class RunView:
     lineage: list[UUID]
     redo: dict[str, Json]
     dry: dict[str, Json] | None = None
-    errands: Callable[[str], object] | None = None
-    """For a step's id, what the `platform.*` blocks use."""
+    errands: Callable[[jobs.RunStep], object] | None = None
+    """For a step, what the `platform.*` blocks use."""
 
 
 def turn_step(agent: str, turn: int) -> str:
@@ -109,7 +111,7 @@ class Frame:
 
     async def attempt(self, changes: dict[str, Json]) -> Attempt:
         ctx, self.changes = Context(self.run.world, self.key), changes
-        ctx._errands = self.run.errands and self.run.errands(self.job.step)
+        ctx._errands = self.run.errands and self.run.errands(self.job)
         with self.sized():
             if fan := self.job.fan:
                 ctx.memo = sorted((p.value for p in await self.values.open(fan.results)), key=lambda r: r["index"])
@@ -198,7 +200,8 @@ class Frame:
         return [(pin, item) for pin, value in outputs.items() for item in (value if pin in many else [value])]
 
     def failed(self, error: BlockError) -> jobs.Failed:
-        note = Note(error.code, error.message, self.job.node)
+        made_up = self.run.dry and error.code in _FROM_SAMPLES and _PIN not in error.message
+        note = Note(error.code, f"{error.message} {_PIN}" if made_up else error.message, self.job.node)
         return jobs.Failed(note, self._send([(ERROR, asdict(note))]))
 
     def suspended(self, suspension: Suspension) -> Pending:

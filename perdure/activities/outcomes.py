@@ -65,7 +65,7 @@ class Outcomes:
     async def withdraw(self, journal: Journal, row: Step) -> jobs.Withdrawn:
         if row.finished_at is None:
             await records.withdraw_approvals(journal, row.id)
-            await records.cancel_children(journal, row.id)
+            await records.stop_children(journal, row.id)
             records.abandon(journal, row)
         return jobs.Withdrawn("stopped")
 

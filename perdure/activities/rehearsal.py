@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from perdure.activities.frame import Frame, RunView
 from perdure.blocks.context import Context
 from perdure.blocks.runner import Attempt, Yields
+from perdure.blocks.templates import parts_read
 from perdure.graph import samples, schemas
 from perdure.graph.paths import Path, PathError, overlay, select
 from perdure.graph.plan import ERROR, INPUTS, Graph, Wire
@@ -97,17 +98,40 @@ def _with_wired_parts(frame: Frame, outputs: dict[str, Json]) -> Yields:
 def _filled(run: RunView, graph: Graph, node: str, pin: str, value: Json, depth: int) -> Json:
     """The value, with every part that a wire reads from this pin."""
     for path, wire in _reads(graph, node, pin) if depth < _MOST_DEPTH else ():
-        with suppress(PathError):
-            if select(value, path) is not None:
-                continue
-        with suppress(PathError):
-            value = overlay(value, path, _taken_by(run, graph, wire, depth + 1))
+        value = _given(value, path, _taken_by(run, graph, wire, depth + 1))
     return value
+
+
+def _given(value: Json, path: Path, part: Json) -> Json:
+    """The value with this part, unless it has a better one."""
+    with suppress(PathError):
+        if (found := select(value, path)) is not None and not (found == samples.TEXT and isinstance(part, str)):
+            return value
+    with suppress(PathError):
+        return overlay(value, path, part)
+    return value
+
+
+def _read_by_callers(run: RunView, graph: Graph, wire: Wire, depth: int) -> Json:
+    """What is wanted of a sub-graph's output."""
+    value = None
+    outputs = [name for name, index in graph.outputs.items() if graph.wires[index] is wire and not wire.collect]
+    for outer in run.program.plan.graphs.values():
+        for name in (
+            n for n, node in outer.nodes.items() if node.calls and run.program.plan.graphs[node.calls] is graph
+        ):
+            for pin, skip in (("outputs", 0), ("results", 1)):
+                for path, onward in _reads(outer, name, pin) if depth < _MOST_DEPTH else ():
+                    if path[skip:] and path[skip] in outputs:
+                        value = _given(value, path[skip + 1 :], _taken_by(run, outer, onward, depth + 1))
+    return samples.TEXT if value is None else value
 
 
 def _taken_by(run: RunView, graph: Graph, wire: Wire, depth: int) -> Json:
     """What the far end of a wire can use, following blocks that only pass it on."""
     name, target = wire.node or "", wire.target
+    if not name and not target:
+        return _read_by_callers(run, graph, wire, depth)
     if (node := graph.nodes.get(name)) is None or not target or wire.collect or node.block not in run.registry:
         return samples.TEXT
     if node.calls is not None and (target == ("items",) or len(target) == 2):
@@ -120,6 +144,9 @@ def _taken_by(run: RunView, graph: Graph, wire: Wire, depth: int) -> Json:
         return [value] if node.block == "flow.iterate" else value
     if node.block == "flow.if" and target in (("left",), ("right",)):  # So that the two can be compared.
         return node.constants.get("right" if target == ("left",) else "left", 1)
-    inputs = run.registry[node.block].inputs
-    value = samples.of(next(iter(schemas.arms_at(inputs, target)), {}), inputs)
+    spec = run.registry[node.block]
+    value = samples.of(next(iter(schemas.arms_at(spec.inputs, target)), {}), spec.inputs)
+    for source in (node.constants.get(pin) for pin in spec.templates if target[0] == "values" and len(target) == 2):
+        for path in parts_read(source, str(target[1])) if isinstance(source, str) else ():
+            value = _given(value, path, samples.TEXT)
     return samples.TEXT if value is None else value

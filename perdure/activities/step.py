@@ -259,6 +259,7 @@ class StepRun:
             return jobs.Waiting(Reason.PAUSED, memo=self._job.memo)
         if row.fallbacks != self._fallback:
             return _SUPERSEDED
+        row.credential = None
         limited = self._loan.row if self._loan and self._loan.row.limits else None
         if limited and not await limits.admit(journal.session, limited, row):
             return Again("busy", f'The credential "{limited.name}" is at its limit.', 1, limits.key_of(limited))

@@ -10,7 +10,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlmodel import col, select
 
 from perdure.activities.frame import Frame, Pins, RunView, list_step, turn_step
 from perdure.blocks import models
@@ -25,14 +24,15 @@ from perdure.engine.state import Call
 from perdure.graph.explain import listed
 from perdure.graph.tools import LIST, TURN
 from perdure.graph.values import Json, digest
-from perdure.services.agents import conversations, toolbox, transcript
+from perdure.services.agents import conversations, precedent, toolbox, transcript
+from perdure.services.agents.precedent import Precedent
 from perdure.services.agents.transcript import Entry, Kind
 from perdure.services.agents.window import Window, fitted
 from perdure.services.platform import Platform
 from perdure.services.records import GATE
-from perdure.store.database import driver_of
+from perdure.store.database import Driver, driver_of
 from perdure.store.journal import Journal
-from perdure.store.tables import Step, Utterance
+from perdure.store.tables import Step
 from perdure.store.values import Values, decode
 from perdure.workflows.payloads import adapter
 
@@ -132,26 +132,30 @@ class TurnFrame(Frame):
         self._unwritten.append(entry)
 
     async def _continue(self) -> None:
-        if not self._entries:
+        if opening := not self._entries:
             self._add("setup", system=self._opening["system"], tools=await self._tools())
             for said in self._opening.get("history", ()):
                 self._add("history", **said)
             self._add("objective", text=self._opening["prompt"], images=self._opening.get("images", []))
-        elif (reply := self._entries[-1]).kind == "reply":
-            if reply.message is None:
-                self._add("note", text=_EMPTY)
-            steps = [self._step_of(call) for call in reply.content["calls"] if not call["problem"]]
-            rows = await self._rows([*steps, *(step + GATE for step in steps)])
-            for call in reply.content["calls"]:
+        last = self._entries[-1]
+        calls = last.content.get("calls", ())
+        async with self._platform.database.reading() as driver:
+            before = await self._precedent(driver, last) if opening or last.kind == "reply" else Precedent()
+            messages = await conversations.unheard(driver, self.run.id, self._agent, self._cursor.heard)
+        if last.kind == "reply" and last.message is None:
+            self._add("note", text=_EMPTY)
+        steps = [self._step_of(call) for call in calls if not call["problem"]]
+        rows = await self._rows([*steps, *(step + GATE for step in steps)])
+        for call in calls:
+            if (text := before.failures.get(call["id"])) is not None:
+                self._add("result", call=call["id"], text=text, failed=True)
+            else:
                 text, failed = await self._result(call, rows)
                 self._add(
                     "result", call=call["id"], text=transcript.cut(text, self._bounds.max_result_chars), failed=failed
                 )
-        while said_before := await self._said_in_earlier_run():
-            self._add("person", **said_before | {"event": 0})
-        async with self._platform.database.reading() as driver:
-            for said in await conversations.unheard(driver, self.run.id, self._agent, self._cursor.heard):
-                self._add("person", **said)
+        for said in (*before.messages, *messages):
+            self._add("person", **said)
 
     async def _rows(self, ids: list[str]) -> dict[str, _Row]:
         async with self._platform.database.reading() as driver:
@@ -196,15 +200,14 @@ class TurnFrame(Frame):
             text = f"A person changed these inputs before approving the call: {edits}\n{text}"
         return text, False
 
-    async def _said_in_earlier_run(self) -> Json:
-        """In a retry, a message that came at this very point comes again, so that the turns after it can be reused."""
+    async def _precedent(self, driver: Driver, anchor: Entry) -> Precedent:
         if not self.run.lineage:
-            return None
-        last = self._entries[-1]
-        here = (Utterance.position == last.position + 1, Utterance.follows == last.chain, Utterance.kind == "person")
-        query = select(Utterance.content).where(col(Utterance.run_id).in_(self.run.lineage), *here)
-        async with self._platform.database.transaction() as session:
-            return (await session.exec(query)).first()
+            return Precedent()
+        found = await precedent.after(driver, self.run.lineage, self.job.place, self.job.node, self._agent, anchor)
+        afresh = {
+            call["id"] for call in anchor.content.get("calls", ()) if self.redo or self._chosen(self._step_of(call))
+        }
+        return replace(found, failures={call: text for call, text in found.failures.items() if call not in afresh})
 
     async def _show(self, args: Any, ctx: Context) -> None:
         cursor, entries, setup = self._cursor, self._entries, self._entries[0].content
@@ -216,7 +219,7 @@ class TurnFrame(Frame):
         messages = window.messages(entries)
         self._bytes = fixed + (size := sum(message.size for message in messages))
         objective = next(entry for entry in entries if entry.kind == "objective")
-        if images := objective.content["images"]:
+        if (images := objective.content["images"]) and not self.run.dry:  # Its files may be made up.
             prompt = {"model": args.model, "prompt": objective.content["text"], "images": images}
             with_images = await models.PromptInput.model_validate(prompt).opening(ctx)
             messages = [with_images if message is objective.message else message for message in messages]
@@ -235,7 +238,8 @@ class TurnFrame(Frame):
         outputs, cursor, last = dict(yields), self._cursor, self._entries[-1]
         said = takewhile(lambda entry: entry.kind == "person", reversed(self._entries))
         heard = max([cursor.heard, *(entry.content["event"] for entry in said)])
-        unheard = await conversations.unheard(await driver_of(journal.session), self.run.id, self._agent, heard)
+        driver = await driver_of(journal.session)
+        unheard = await conversations.unheard(driver, self.run.id, self._agent, heard)
         cursor = replace(cursor, heard=heard if unheard else journal.run.events, window=self._window)
         if counted := self._meter.tokens["input_tokens"]:
             cursor = replace(cursor, density=round(min(max(self._bytes / counted, 1), 5), 2))
@@ -248,8 +252,10 @@ class TurnFrame(Frame):
             added.append(last := transcript.following(last, cursor.turn, "reply", content))
             useful = any(not call["problem"] for call in calls) if calls else last.message is not None
             cursor = replace(cursor, calls=cursor.calls + len(calls), repairs=0 if useful else cursor.repairs + 1)
-            if useful and not calls and not unheard:
+            before = await self._precedent(driver, last)
+            if useful and not (calls or unheard or before.messages):
                 answer = {"text": outputs["text"], "turns": cursor.turn}
+            calls = [call for call in calls if call["problem"] or call["id"] not in before.failures]
         if answer := answer or self._exhausted(cursor, calls):
             added.append(transcript.following(last, cursor.turn, "end", {}))
         await transcript.append(journal, self._agent, added)

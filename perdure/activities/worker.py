@@ -11,8 +11,9 @@ from uuid import UUID
 from weakref import WeakValueDictionary
 
 from temporalio import activity
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker
+from temporalio.worker import Worker, WorkflowInstance, WorkflowInstanceDetails
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.activities import proposals
@@ -39,9 +40,20 @@ from perdure.workflows.run import RunGraph
 
 MAX_ACTIVITIES = 500
 DRAIN = timedelta(seconds=10)
-SANDBOX = SandboxedWorkflowRunner(
-    restrictions=SandboxRestrictions.default.with_passthrough_modules("perdure.engine", "perdure.graph")
-)
+
+
+class _Sandbox(SandboxedWorkflowRunner):
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        """The codec needs only the run's id. The SDK would enter the sandbox for each payload to learn more."""
+        instance, context = (
+            super().create_instance(det),
+            WorkflowSerializationContext(det.info.namespace, det.info.workflow_id),
+        )
+        instance.get_serialization_context = lambda command_info: context  # type: ignore[method-assign]
+        return instance
+
+
+SANDBOX = _Sandbox(restrictions=SandboxRestrictions.default.with_passthrough_modules("perdure.engine", "perdure.graph"))
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -135,7 +147,7 @@ class Activities:
         program = await platform.plans.load(run.workspace, run.plan)
         row = await runs.get(platform, run.workspace, run.id) if run.is_retry or run.dry else None
         lineage, redo = ([UUID(earlier) for earlier in row.lineage], row.redo) if row else ([], {})
-        dry, errands = row.dry_run if row else None, partial(Errands, platform, run.workspace, run.id)
+        dry, errands = row.dry_run if row else None, partial(Errands, platform, run.workspace, run.id, program.plan)
         return RunView(run.id, run.workspace, program, platform.registry, world, lineage, redo, dry, errands)
 
 

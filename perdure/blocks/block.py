@@ -98,6 +98,11 @@ class Block:
         return cls.provider
 
     @classmethod
+    def _is_risky(cls) -> bool:
+        """Whether a step of it that a model has chosen should wait for a person."""
+        return cls.sensitive or cls.effect == "once" or cls.effect_of is not Block.effect_of
+
+    @classmethod
     def fallbacks(cls, inputs: Mapping[str, Json]) -> Sequence[dict[str, Json]]:
         """Changes to the inputs. When the step would fail for good, it is tried afresh with each in turn."""
         return ()

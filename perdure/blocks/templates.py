@@ -49,3 +49,20 @@ def _needed(used: list[nodes.Node]) -> set[str]:
         elif isinstance(node, nodes.Filter | nodes.Test) and node.name in ("default", "d", "defined", "undefined"):
             known.update([node.node.name] if isinstance(node.node, nodes.Name) else ())
     return {node.name for node in used if isinstance(node, nodes.Name)} - known
+
+
+def parts_read(source: str, name: str) -> list[tuple[str | int, ...]]:
+    """The plain paths that a template reads within one of its values, the deepest first."""
+
+    def path_of(node: nodes.Node) -> tuple[str | int, ...] | None:
+        if isinstance(node, nodes.Name):
+            return () if node.name == name else None
+        if not isinstance(node, nodes.Getattr | nodes.Getitem) or (start := path_of(node.node)) is None:
+            return None
+        key = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
+        return (*start, key) if isinstance(key, str) or (isinstance(key, int) and 0 <= key < 100) else None
+
+    tree = _TEMPLATES.parse(source)
+    methods = [call.node for call in tree.find_all(nodes.Call)]
+    found = [path_of(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem)) if node not in methods]
+    return sorted(filter(None, found), key=len, reverse=True)

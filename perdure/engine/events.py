@@ -69,6 +69,11 @@ class TimePassed:
 
 
 @dataclass(frozen=True, slots=True)
+class Stopped:
+    """The run that started this one no longer waits for it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Paused:
     paused: bool
 
@@ -78,4 +83,6 @@ class Cancelled:
     pass
 
 
-Event: TypeAlias = Reported | Lost | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Paused | Cancelled
+Event: TypeAlias = (
+    Reported | Lost | Opened | Recalled | Closed | Signalled | Woken | TimePassed | Stopped | Paused | Cancelled
+)

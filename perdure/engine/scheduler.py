@@ -25,8 +25,8 @@ def topologies(plan: Plan) -> dict[str, Topology]:
     return {key: Topology(graph) for key, graph in plan.graphs.items()}
 
 
-def first_state(inputs: Parcel, deadline: float | None = None) -> State:
-    return State(scopes={ROOT: Scope(ROOT, item=[inputs])}, deadline=deadline)
+def first_state(inputs: Parcel, deadline: float | None = None, paused: bool = False) -> State:
+    return State(scopes={ROOT: Scope(ROOT, item=[inputs])}, deadline=deadline, paused=paused)
 
 
 class Engine:
@@ -127,6 +127,8 @@ class Engine:
                 self._wake(target)
             case events.TimePassed(now):
                 self._expire(now)
+            case events.Stopped():
+                self._end_early(Note("stopped", "The run that started this one no longer waits for it."))
             case events.Paused(paused):
                 state.paused = paused and not state.cancelled
                 if not paused:
@@ -306,11 +308,15 @@ class Engine:
         if not queue:
             self.state.signals.pop(name, None)
 
+    def _end_early(self, reason: Note) -> None:
+        self.state.paused = False
+        if not self.finished and not self.state.scopes[ROOT].stopped:
+            self._fail(ROOT, reason)
+
     def _expire(self, now: float) -> None:
         if self.state.deadline is not None and self.state.deadline <= now and not self.finished:
-            self.state.deadline, self.state.paused = None, False
-            if not self.state.scopes[ROOT].stopped:
-                self._fail(ROOT, Note("run-timeout", "The run did not end within settings.timeout."))
+            self.state.deadline = None
+            self._end_early(Note("run-timeout", "The run did not end within settings.timeout."))
         due = [(s.deadline, key) for key, s in self.waiting.items() if s.deadline is not None and s.deadline <= now]
         for _, key in sorted(due):
             self.waiting[key].timed_out = True

@@ -158,7 +158,9 @@ class _Compiler:
         wires, wired = wiring.into(name, action, at, undo=undo)
         if not (spec := self._catalog.get(action.block)) or spec.internal:
             if not {at, (*at, "block")} & self._report.damaged and not self._report.full:
-                hint = suggest(action.block, sorted(self._catalog), "`perdure blocks` lists them:")
+                hint = suggest(
+                    action.block, sorted(set(self._catalog) - {action.block}), "`perdure blocks` lists them:"
+                )
                 self._report.add((*at, "block"), "unknown-block", f"There is no block {shown(action.block)}.", hint)
             return plan.Node(action.block, wires=tuple(wires))
         if tool:

@@ -112,6 +112,8 @@ class Plan:
     graphs: dict[str, Graph]
     timeout: float | None = None
     fail_at_cap: bool = False
+    kept_above: float = 0
+    """The credits of a shared budget that the runs above this one have reserved."""
 
     def outline(self) -> Self:
         """The plan without users' data: all that scheduling needs, and small enough for a history."""

@@ -49,10 +49,8 @@ async def set_paused(platform: Platform, caller: Caller, run_id: UUID, paused: b
     async with platform.journal(caller.workspace, run_id) as journal:
         check_live(run := journal.run)
         if run.paused != paused:
-            run.paused = paused
-            journal.log("run.paused" if paused else "run.resumed", by=caller.name)
             audit.record(journal.session, caller, "run.paused" if paused else "run.resumed", run.id)
-            journal.command("pause" if paused else "resume")
+        await records.set_paused(journal, paused, caller.name)
     return run
 
 

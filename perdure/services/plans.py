@@ -79,19 +79,24 @@ class Plans:
     async def of_compiled(self, workspace: UUID, compiled: Compiled) -> Program:
         return await self._stored(workspace, await self.link(workspace, compiled), compiled.graph.settings.budget)
 
-    async def cautious(self, workspace: UUID, program: Program) -> Program:
-        """The same, but every step that is sensitive or cannot be repeated waits for approval, undos included."""
+    async def cautious(self, workspace: UUID, program: Program, fail_at_cap: bool, kept: float) -> Program:
+        """The same, but every step that is sensitive or cannot be repeated waits for approval, undos included.
+        It takes the terms of the budget that it shares."""
 
         def guarded(node: Node) -> Node:
             block = self._registry.blocks[node.block]
-            risky = node.approval is None and (block.sensitive or block.effect == "once")
+            risky = node.approval is None and block._is_risky()
             return replace(node, approval={} if risky else node.approval, undo=node.undo and guarded(node.undo))
 
         graphs = {
             key: replace(graph, wait_for_review=True, nodes={name: guarded(n) for name, n in graph.nodes.items()})
             for key, graph in program.plan.graphs.items()
         }
-        return await self._stored(workspace, replace(program.plan, graphs=graphs), program.budget)
+        return await self._stored(
+            workspace,
+            replace(program.plan, graphs=graphs, fail_at_cap=fail_at_cap or program.plan.fail_at_cap, kept_above=kept),
+            program.budget,
+        )
 
     async def _stored(self, workspace: UUID, plan: Plan, budget: float | None) -> Program:
         async with self._database.transaction() as session:

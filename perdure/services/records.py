@@ -1,6 +1,6 @@
 """Changes to a run's record that both the API and the activities make. Each runs inside the run's journal."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from uuid import UUID
@@ -92,17 +92,40 @@ async def begin_cancel(journal: Journal, by: str) -> None:
     journal.run.status = "cancelled"
     journal.log("run.cancelling", by=by)
     await withdraw_approvals(journal)
-    await cancel_children(journal)
+    await stop_children(journal)
     journal.post(outbox.CANCEL)
 
 
-async def cancel_children(journal: Journal, step: str | None = None) -> None:
-    """A parent's lock is taken before its children's, and those before the account's."""
+async def stop_children(journal: Journal, step: str | None = None) -> None:
+    """Only a person's cancel cuts off what they are doing. Otherwise they end as if they had failed."""
+    async for child in _children(journal, step):
+        if journal.run.status == "cancelled":
+            await begin_cancel(child, journal.run.started_by)
+        else:
+            child.run.paused = False
+            child.command("stop")
+            message = (
+                f"Run {child.run.id}, which it had started, is stopped midway. See there what was done and undone."
+            )
+            warn(journal, Note("run-stopped", message))
+
+
+async def set_paused(journal: Journal, paused: bool, by: str) -> None:
+    if journal.run.paused != paused:
+        journal.run.paused = paused
+        journal.log("run.paused" if paused else "run.resumed", by=by)
+        journal.command("pause" if paused else "resume")
+    async for child in _children(journal):
+        await set_paused(child, paused, by)
+
+
+async def _children(journal: Journal, step: str | None = None) -> AsyncIterator[Journal]:
+    """The live runs that this one has started. Their locks are taken after its own, and before the account's."""
     if (run := journal.run).family:
         live = (col(Run.finished_at).is_(None), Run.status != "cancelled", step is None or Run.parent_step == step)
         query = select(Run).where(Run.family == run.family, Run.parent == run.id, *live).order_by(col(Run.id))
         for child in (await journal.session.exec(query.with_for_update(key_share=True))).all():
-            await begin_cancel(its := Journal(journal.session, child, journal.values), run.started_by)
+            yield (its := Journal(journal.session, child, journal.values))
             await its.flush()
             journal.posted |= its.posted
 
@@ -114,7 +137,7 @@ async def close(journal: Journal, status: str, errors: list[Note], *, tidy: bool
         await withdraw_approvals(journal)
         for step in await journal.open_steps():
             abandon(journal, step)
-    await cancel_children(journal)
+    await stop_children(journal)
     await ledger.settle_orphans(journal.session, run)
     if run.status != "cancelled":
         run.status = status

@@ -54,8 +54,22 @@ class Changes:
     step_inputs: dict[str, Json] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Parent:
+    """The step that starts a run."""
+
+    run: Run
+    step: str
+    fail_at_cap: bool
+    kept: float
+
+    def adopt(self, child: Run) -> None:
+        child.parent, child.parent_step = self.run.id, self.step
+        child.family, child.depth = self.run.family or self.run.id, self.run.depth + 1
+
+
 async def start(
-    platform: Platform, caller: Caller, order: Order, key: str | None = None, parent: tuple[Run, str] | None = None
+    platform: Platform, caller: Caller, order: Order, key: str | None = None, parent: Parent | None = None
 ) -> Run:
     """The same `key` again gives the same run. A run may be started by a step of its `parent`."""
     plans, workspace = platform.plans, caller.workspace
@@ -64,7 +78,7 @@ async def start(
     else:
         version = await graphs.version_of(platform, workspace, order.graph, order.version)
         program = await plans.of_version(workspace, order.graph, version)
-    program = await plans.cautious(workspace, program) if parent else program
+    program = await plans.cautious(workspace, program, parent.fail_at_cap, parent.kept) if parent else program
     budget = program.budget if order.budget is None else order.budget
     asked = {name: getattr(order, name) for name in ("graph", "version", "inputs", "budget")}
     asked |= {"dry_run": order.dry_run} if order.dry_run else {}
@@ -81,12 +95,13 @@ async def start(
         scopes=caller.scopes,
     )
     if parent:
-        above, run.parent_step = parent
-        run.parent, run.family, run.depth = above.id, above.family or above.id, above.depth + 1
+        parent.adopt(run)
     return await _accept(platform, run, program, order.inputs)
 
 
-async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Changes) -> Run:
+async def retry(
+    platform: Platform, caller: Caller, run_id: UUID, changes: Changes, parent: Parent | None = None
+) -> Run:
     """A run has at most one retry, so that two can never both repeat what is left of its work."""
     old = await runs.get(platform, caller.workspace, run_id)
     if old.finished_at is None:
@@ -115,6 +130,10 @@ async def retry(platform: Platform, caller: Caller, run_id: UUID, changes: Chang
         started_by=caller.name,
         scopes=caller.scopes,
     )
+    if parent:
+        parent.adopt(run)
+    elif old.family and run.budget is None and changes.budget is None:  # It no longer shares the budget that it had.
+        run.budget = (await runs.get(platform, caller.workspace, old.family)).budget
     if changes.inputs or changes.version:  # Items may move, so a step's id no longer tells it from its equals.
         run.redo = {key: chosen | {"step": None} for key, chosen in old.redo.items()}
     if changes.step is not None:
@@ -163,7 +182,7 @@ async def _accept(platform: Platform, run: Run, program: Program, given: dict[st
             return earlier
         if run.parent:
             control.check_live(parent := await lock(session, run.workspace_id, run.parent))
-            parent.family = run.family
+            parent.family, run.paused = run.family, parent.paused
         if not run.dry_run or run.dry_run["imitate"]:
             await credits.check_some_left(session, run.workspace_id)
         await tiers.check_room(session, run.workspace_id, run.family)
@@ -180,7 +199,7 @@ async def _accept(platform: Platform, run: Run, program: Program, given: dict[st
             "version": run.version,
             "is_retry": run.retry_of is not None,
             "dry": bool(run.dry_run),
-            "state": snapshot.dump(first_state(parcel, deadline)),
+            "state": snapshot.dump(first_state(parcel, deadline, run.paused)),
         }
         session.add(row := Outbox(run_id=run.id, workspace_id=run.workspace_id, kind=outbox.START, body=body))
     platform.relay.send_soon(run.id, row)

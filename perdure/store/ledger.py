@@ -105,7 +105,9 @@ async def grant(session: Session, workspace: UUID, amount: int, key: str, note: 
     return True
 
 
-async def hold(session: Session, run: Run, charge: Charge, amount: int, kept: int = 0) -> Refusal | None:
+async def hold(
+    session: Session, run: Run, charge: Charge, amount: int, kept: int = 0, kept_above: int = 0
+) -> Refusal | None:
     """Sets `amount` aside, unless that would pass the workspace's credit, or the run's budget less what is `kept`."""
     sums = await _read(session, run.workspace_id, charge.key)
     if sums.state:
@@ -113,7 +115,7 @@ async def hold(session: Session, run: Run, charge: Charge, amount: int, kept: in
     budgets = [] if run.budget is None else [(run.budget - kept - run.cost, run.held)]
     if run.family:
         shared, cost, held = await family_sums(session, run)
-        budgets += [] if shared is None else [(shared - kept - cost, held)]
+        budgets += [] if shared is None else [(shared - kept - kept_above - cost, held)]
     room = None if sums.overage is None else sums.available + sums.overage
     if any(amount > left for left, _ in budgets):
         return Refusal.BUDGET

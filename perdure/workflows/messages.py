@@ -37,7 +37,7 @@ class Command:
     """Something that the API has committed. `seq` counts from 1 in each run."""
 
     seq: int
-    kind: Literal["wake", "signal", "pause", "resume"]
+    kind: Literal["wake", "signal", "pause", "resume", "stop"]
     step: str | None = None
     name: str = ""
     payload: Parcel = field(default_factory=Parcel)

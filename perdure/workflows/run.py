@@ -241,5 +241,7 @@ def _event(command: Command) -> events.Event:
             return events.Woken(command.step)
         case "signal":
             return events.Signalled(command.name, command.payload)
+        case "stop":
+            return events.Stopped()
         case "pause" | "resume":
             return events.Paused(command.kind == "pause")

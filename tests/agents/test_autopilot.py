@@ -6,6 +6,7 @@ import pytest
 from perdure.blocks.catalog._guide import GUIDE
 from tests.support.agents import calls, results
 from tests.support.stack import eventually, graph
+from tests.support.standin import Held
 
 BROKEN = "format: 1\nname: twice\ninputs: {n: number}\nnodes: {it: {block: math.calculate, with: {op: multiply, b: 2}, from: {a: inputs.n}}}\noutputs: {n: it.reslt}"
 MENDED = BROKEN.replace("reslt", "result")
@@ -140,3 +141,60 @@ def test_the_graph_in_its_guide_works(ada):
     assert ada.run(document, {"orders": [{"id": 1, "amount": 5}, {"id": 2, "amount": 500}]})["outputs"] == {
         "lines": ["Order 2 is large."]
     }
+
+
+TWO_PURCHASES = """
+    nodes:
+      first: {block: acme.buy, with: {url: $url, item: 1}}
+      second: {block: acme.buy, with: {url: $url, item: 2}, after: first}
+"""
+
+
+def pilot(ada, more="", **inputs):
+    ada.put("/prices", {"model": "compatible/m", "input": 0, "output": 0})
+    document = graph(f"outputs: {{text: pilot.text}}\n{more}")
+    node = {"block": "ai.autopilot", "with": {"model": "compatible/m", "prompt": "Go.", **inputs}}
+    return document | {"nodes": {"pilot": node, **document.get("nodes", {})}}
+
+
+def test_a_pause_and_a_retry_reach_the_run_that_it_started(ada, model, standin):
+    model.script(
+        calls(("run_graph", {"document": graph(TWO_PURCHASES, url=standin.on("/", held := Held(1), 1))})), "Done."
+    )
+    run = ada.start(pilot(ada), budget=50)
+    eventually(standin.calls)
+    ada.act(run, "pause")
+    held.release()
+    [child] = [found for found in ada.items("/runs") if found["parent"]]
+    eventually(lambda: ada.steps(child, status="completed"))
+    assert (ada.read(child)["status"], len(standin.calls())) == ("paused", 1)
+    ada.act(run, "cancel")
+    again = ada.ended(ada.act(ada.ended(run), "retry"))
+
+    assert (again["outputs"], result(model, 1)["run"]["status"]) == ({"text": "Done."}, "completed")
+    assert [call.json for call in standin.calls()] == [1, 2]
+
+
+@pytest.mark.history("autopilot-deadline")
+def test_running_out_of_time_lets_a_started_runs_effect_finish(ada, model, standin):
+    ada.run(pilot(ada))  # So that no time goes on loading the SDK.
+    model.script(calls(("run_graph", {"document": graph(TWO_PURCHASES, url=standin.on("/", held := Held(1)))})))
+    run = ada.ended(ada.start(pilot(ada, max_time="8s")))
+    held.release()
+    child = ada.ended(next(found for found in ada.items("/runs") if found["parent"]))
+
+    assert ([note["code"] for note in run["errors"] + run["warnings"]], child["errors"][0]["code"]) == (
+        ["max-time", "run-stopped"],
+        "stopped",
+    )
+    assert [step["status"] for step in ada.steps(child)] == ["completed", "skipped"]
+
+
+def test_a_started_run_keeps_to_the_first_runs_reserves_and_policy_even_when_retried(ada, model, standin):
+    model.script(calls(("run_graph", {"document": graph(TWO_PURCHASES, url=(url := standin.on("/", 10)))})), "Done.")
+    more = f"settings: {{on_budget: fail}}\nnodes: {{last: {{block: acme.buy, with: {{url: '{url}'}}, reserve: 10, after: pilot}}}}"
+    run = ada.run(pilot(ada, more), budget=25)
+    child = result(model, 1)["run"]
+
+    assert (run["status"], run["cost"], child["errors"][0]["code"]) == ("completed", 20, "over-budget")
+    assert ada.act(child, "retry")["budget"] == 25

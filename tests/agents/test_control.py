@@ -165,3 +165,44 @@ def test_a_credentials_rate_spaces_its_requests(ada, standin):
     assert (ada.steps(second)[0]["attempts"], len(standin.calls())) == (0, 1)
     ada.put("/credentials/shop/limits", {"concurrency": 1})
     assert ada.ended(second)["status"] == "completed"
+
+
+def test_a_retry_leaves_failed_and_rejected_calls_as_the_model_answered_them(ada, model, standin):
+    model.script(post(1), post(2), post(3), Failure(400), "Done.")
+    first = ada.start(agent(POST % ", approval: true", url=standin.on("/", Reply(422), "ok")))
+    for approve in (False, True, True):
+        ada.decide(ada.pending(first)[0], approve)
+    second = ada.wait(ada.act(ada.ended(first), "retry"))
+
+    assert (second["outputs"], [call.json for call in standin.calls()]) == ({"text": "Done."}, [[2], [3]])
+    assert model.requests[4].messages == model.requests[3].messages
+
+
+def test_a_retry_delivers_a_message_that_was_never_heard_and_only_to_its_agent(ada, model):
+    model.script(held := Held(Failure(400)))
+    document = agent()
+    document["nodes"]["twin"] = document["nodes"]["clerk"]
+    first = ada.start(document)
+    eventually(lambda: len(model.requests) == 2)
+    ada.act(first, "messages", {"text": "Do not refund.", "step": "twin"})
+    held.release()
+    ada.ended(first)
+    model.script("Done.")
+    second = ada.ended(ada.act(first, "retry"))
+
+    heard = [
+        [e["content"]["text"] for e in transcript(ada, second, s) if e["kind"] == "person"]
+        for s in ("clerk:1", "twin:1")
+    ]
+    assert heard == [[], ["Do not refund."]]
+
+
+def test_a_fallback_gives_up_the_first_credentials_place(ada, model):
+    ada.put("/credentials/compatible/limits", {"concurrency": 1})
+    model.script(Failure(404), held := Held("Late."), "Soon.")
+    first = ada.start(generate(fallback=["anthropic/claude-sonnet-4-5"]))
+    eventually(lambda: len(model.requests) == 2)
+
+    assert ada.run(generate())["outputs"] == {"text": "Soon."}
+    held.release()
+    ada.ended(first)

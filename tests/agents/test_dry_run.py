@@ -52,3 +52,24 @@ def test_under_imitation_an_agent_takes_real_turns_with_imitated_tools(ada, mode
         ['{"body":"made up"}'],
         [],
     )
+
+
+def test_made_up_values_fit_templates_sub_graphs_and_formats_or_the_error_says_what_to_pin(ada):
+    document = """
+        nodes:
+          get: {block: http.request, with: {url: "https://a.test"}}
+          greet: {block: text.template, with: {template: "{{ u.name.upper() }} {{ u.tags[0] }}"}, from: {values.u: get.body}}
+          call: {block: flow.call, with: {graph: inner}}
+          sum: {block: math.calculate, with: {op: add, b: 1}, from: {a: call.outputs.it.count}}
+          where: {block: ai.generate, with: {model: ollama/x, prompt: Where}}
+          there: {block: http.request, from: {url: where.text}}
+          read: {block: files.read, with: {path: a.png}}
+          look: {block: ai.agent, with: {model: ollama/x, prompt: Look}, from: {images.0: read.file}}
+          rows: {block: csv.read, from: {file: read.file}}
+        outputs: {text: greet.text, sum: sum.result, status: there.status, seen: look.text, why: rows.error.message}
+        graphs: {inner: {nodes: {get: {block: http.request, with: {url: "https://a.test"}}}, outputs: {it: get.body}}}
+    """
+    outputs = ada.run(graph(document), dry_run=True)["outputs"]
+
+    assert "a `sample`" in outputs.pop("why")
+    assert outputs == {"text": "SAMPLE sample", "sum": 2, "status": 200, "seen": "sample"}

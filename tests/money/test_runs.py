@@ -237,7 +237,7 @@ def test_an_editors_own_server_cannot_report_a_run_past_its_budget(ada, standin)
 
 def test_a_call_that_the_runs_deadline_cuts_off_is_not_free(ada, standin):
     document = graph(
-        "settings: {timeout: 2s}\nnodes: {buy: {block: acme.buy, with: {url: $url}}}", url=standin.on("/", Held())
+        "settings: {timeout: 6s}\nnodes: {buy: {block: acme.buy, with: {url: $url}}}", url=standin.on("/", Held())
     )
     ada.run(document)
 

@@ -4,16 +4,24 @@ from typing import Annotated, Any
 from uuid import UUID
 
 from fastapi import APIRouter
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from perdure.api.common import App, Body, IdempotencyKey, Listing, Pages, Runner, Viewer
 from perdure.api.views import RunView, run_view
+from perdure.graph.explain import mistake
 from perdure.graph.model import Credits
 from perdure.services.agents import chats, conversations, transcript
 
 router = APIRouter(tags=["agents"])
 
-_Text = Annotated[str, Field(max_length=1_000_000, pattern=r"\S")]
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise mistake("The message is empty.", "Say something.")
+    return text
+
+
+_Text = Annotated[str, Field(max_length=1_000_000), AfterValidator(_not_blank)]
 
 
 class Message(Body):

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from perdure.blocks.block import Block, BlockInput, BlockOutput, Outputs
 from perdure.blocks.context import Context
-from perdure.blocks.waits import AwaitRun
+from perdure.blocks.waits import AwaitRun, CallAgain
 from perdure.graph.explain import mistake
 from perdure.graph.model import Name
 
@@ -79,8 +79,10 @@ class _Ran(BlockOutput):
     run: dict[str, Any] = Field(description="Its `id`, `status`, `outputs`, `errors` and `cost`, however it ended.")
 
 
-async def _ran(start: Callable[[], Awaitable[str]], ctx: Context) -> dict[str, Any]:
-    run: dict[str, Any] = await ctx._errands.outcome(ctx.memo or await start())
+async def _ran(start: Callable[[], Awaitable[str | None]], ctx: Context) -> dict[str, Any]:
+    if (started := ctx.memo or await start()) is None:
+        raise CallAgain(2)
+    run: dict[str, Any] = await ctx._errands.outcome(started)
     if not run.pop("ended"):
         raise AwaitRun(run["id"])
     return run

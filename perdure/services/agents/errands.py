@@ -13,7 +13,9 @@ from pydantic_core import to_json
 from perdure.blocks.context import WorldError
 from perdure.blocks.failures import BlockError, TryAgain
 from perdure.blocks.reference import entries, pins
+from perdure.engine.jobs import RunStep
 from perdure.errors import Forbidden, Invalid, PerdureError, TooMany, Unavailable
+from perdure.graph.plan import ROOT, Plan
 from perdure.graph.reading import read
 from perdure.graph.values import Json
 from perdure.services import graphs, runs, starting
@@ -31,8 +33,8 @@ _MOST_BLOCKS, _MOST_LISTED = 8, 100
 
 
 class Errands:
-    def __init__(self, platform: Platform, workspace: UUID, run: UUID, step: str) -> None:
-        self._platform, self._workspace, self._run, self._step = platform, workspace, run, step
+    def __init__(self, platform: Platform, workspace: UUID, run: UUID, plan: Plan, job: RunStep) -> None:
+        self._platform, self._workspace, self._run, self._plan, self._job = platform, workspace, run, plan, job
 
     async def find_blocks(self, query: str) -> list[Json]:
         async with self._acting("read") as (caller, _):
@@ -42,7 +44,11 @@ class Errands:
             return [{"id": entry.id, "description": entry.description.partition("\n")[0]} for entry in known]
         scores = {e.id: sum(3 * (word in e.id) + (word in e.description.lower()) for word in words) for e in known}
         return [
-            {"id": entry.id, "description": entry.description, "asks_first": entry.sensitive or entry.effect == "once"}
+            {
+                "id": entry.id,
+                "description": entry.description,
+                "asks_first": self._platform.registry.blocks[entry.id]._is_risky(),
+            }
             | {"pins": [" | ".join(filter(None, pin)) for pin in pins(entry)]}
             | {"needs": needs.lacking(self._platform, entry.id, stored)}
             | {"credentials": [name for name, row in stored.items() if row.provider == entry.provider]}
@@ -72,24 +78,38 @@ class Errands:
             saved = await graphs.save(self._platform, caller, _file(document))
         return saved.name, saved.version
 
-    async def start(self, name: str | None, document: Json, inputs: dict[str, Json], key: str) -> str:
-        """A graph that is not stored can do whatever a stored one can, and so needs the right to store one."""
+    async def start(self, name: str | None, document: Json, inputs: dict[str, Json], key: str) -> str | None:
+        """A graph that is not stored can do whatever a stored one can, and so needs the right to store one.
+
+        In a retry, the key finds the run that the step had started before, and a retry of that takes up its work. None
+        means that it has not ended yet."""
         async with self._acting("run", *(() if name else ("graphs",))) as (caller, parent):
             if parent.depth >= MAX_DEPTH:
                 raise Invalid(f"Runs that start runs are nested {MAX_DEPTH} deep already.", code="depth-limit")
             order = starting.Order(name or "", inputs=inputs, document=None if name else read(_file(document)))
-            return str((await starting.start(self._platform, caller, order, key, (parent, self._step))).id)
+            nodes, own = self._plan.graphs[ROOT].nodes, self._job.step.partition(":")[0]
+            kept = self._plan.kept_above + sum(nodes[node].reserve for node in self._job.reserving if node != own)
+            above = starting.Parent(parent, self._job.step, self._plan.fail_at_cap, kept)
+            run = await starting.start(self._platform, caller, order, key, above)
+            while run.parent != self._run and run.status != "completed":
+                if run.finished_at is None:
+                    return None
+                if later := (await runs.surroundings(self._platform, run))[1]:
+                    run = await runs.get(self._platform, self._workspace, later)
+                else:
+                    run = await starting.retry(self._platform, caller, run.id, starting.Changes(), above)
+            return str(run.id)
 
-    async def start_block(self, block: str, inputs: dict[str, Json], credential: str | None, key: str) -> str:
-        spec = self._platform.registry.get(block)
+    async def start_block(self, block: str, inputs: dict[str, Json], credential: str | None, key: str) -> str | None:
+        spec, name = self._platform.registry.get(block), re.sub(r"\W", "_", block)[:50]
         outputs = {
-            pin: {"source": f"it.{pin}", "collect": pin in spec.streams}
+            pin: {"source": f"{name}.{pin}", "collect": pin in spec.streams}
             for pin in (spec.outputs["properties"] if spec else ())
             if spec and pin != "error"
         }
         node = {"block": block, "with": inputs, "credential": credential}
         return await self.start(
-            None, {"format": 1, "name": "block", "nodes": {"it": node}, "outputs": outputs}, {}, key
+            None, {"format": 1, "name": "block", "nodes": {name: node}, "outputs": outputs}, {}, key
         )
 
     async def outcome(self, run_id: str, *, steps: bool = False) -> dict[str, Json]:
