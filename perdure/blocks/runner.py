@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, Any
 
 import httpx2
@@ -155,7 +156,8 @@ class Attempt:
             if pin in seen and pin not in streams:
                 raise BlockError(f'The output "{pin}" was yielded twice, but is no Stream.', code="invalid-output")
             seen.add(pin)
-            yields.append((pin, check_output(self.block, pin, value, self._redact)))
+            check = partial(check_output, self.block, pin, value, self._redact)
+            yields.append((pin, await asyncio.to_thread(check) if _looks_bulky(value) else check()))
             if len(yields) > MAX_YIELDS:
                 raise BlockError(f"The step yields more than {MAX_YIELDS:,} values.", code="too-large")
             if len(yields) % 500 == 0:
@@ -179,6 +181,16 @@ class Attempt:
         if isinstance(failure, TryAgain):
             return type(failure)(message, code=failure.code, after=failure.after)
         return BlockError(message, code=failure.code)
+
+
+def _looks_bulky(value: Any) -> bool:
+    """By its first part at each level, which takes no time."""
+    parts = 1
+    for _ in range(4):
+        if not (isinstance(value, list | dict) and value):
+            break
+        parts, value = parts * len(value), next(iter(value.values() if isinstance(value, dict) else value))
+    return parts * (1 + len(value) // 100 if isinstance(value, str) else 1) > 20_000
 
 
 def _explained(side: str, details: list[ErrorDetails], data: Json) -> str:

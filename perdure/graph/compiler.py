@@ -81,7 +81,9 @@ class _Compiler:
                 hint = "Put it on the node that runs this sub-graph."
                 self._report.add((*here, "reserve"), "invalid-value", "A sub-graph's node can have no reserve.", hint)
             compiled = self._node(name, node, here, wiring, tool=name in called)
-            nodes[name] = replace(compiled, tools=tuple(dict.fromkeys(t for t in node.tools if t in body.nodes)))
+            nodes[name] = replace(
+                compiled, tools=tuple(dict.fromkeys(t for t in node.tools if t in body.nodes and compiled.parts))
+            )
         tools.lend_wires(nodes, wiring, at, self._report)
         outputs = {name: wiring.output(name, wire) for name, wire in body.outputs.items()}
         graph = plan.Graph(

@@ -26,6 +26,7 @@ _NODE = {
     "": model.Node,
     **_ACTION,
     "after": {"*": _ANY_WIRE, "": model.Wire},
+    "parameters": {"*": {"": model.Input}},
     "approval": {"": model.Approval},
     "undo": {"": model.Action, **_ACTION},
 }

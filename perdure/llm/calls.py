@@ -49,7 +49,11 @@ def protocol_of(request: Request, endpoint: Endpoint) -> str:
 async def complete(request: Request, endpoint: Endpoint, http: httpx2.AsyncClient, listener: Listener) -> Reply:
     protocol = await _load(f"perdure.llm.{protocol_of(request, endpoint)}")
     reader: Reader = protocol.Reader(request, listener)
-    async with post(request.model, protocol.PATH, protocol.body(request), endpoint, http) as response:
+    if any(message.images for message in request.messages):
+        body = await asyncio.to_thread(protocol.body, request)
+    else:
+        body = protocol.body(request)
+    async with post(request.model, protocol.PATH, body, endpoint, http) as response:
         try:
             with readable():
                 if response.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
@@ -71,6 +75,8 @@ async def post(
     make = sdk.AsyncAnthropic if sdk.__name__ == "anthropic" else sdk.AsyncOpenAI
     key = endpoint.api_key or "none"
     client = make(api_key=key, base_url=endpoint.base_url, max_retries=0, timeout=None, http_client=http)
+    # The SDKs take these from the worker's environment, which is no workspace's to see.
+    client.organization, client.project, client._custom_headers = None, None, {}
     content = _encoded(body)
     http.event_hooks["response"].append(_raise_for_status)
     try:

@@ -35,7 +35,7 @@ async def page(
     if paging.cursor:
         try:
             raw = json.loads(base64.urlsafe_b64decode(paging.cursor))
-            if any("\0" in str(part) or (isinstance(part, int) and abs(part) >= 2**63) for part in raw):
+            if any(b"\0" in str(part).encode() or (isinstance(part, int) and abs(part) >= 2**63) for part in raw):
                 raise ValueError
             last = tuple_(*(literal(_typed(key, part), key.type) for key, part in zip(keys, raw, strict=True)))
         except (ValueError, TypeError):

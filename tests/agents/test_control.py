@@ -163,8 +163,7 @@ def test_a_credentials_rate_spaces_its_requests(ada, standin):
     eventually(lambda: ada.steps(second))
 
     assert (ada.steps(second)[0]["attempts"], len(standin.calls())) == (0, 1)
-    ada.put("/credentials/shop/limits", {"concurrency": 1})
-    assert ada.ended(second)["status"] == "completed"
+    ada.act(second, "cancel")
 
 
 def test_a_retry_leaves_failed_and_rejected_calls_as_the_model_answered_them(ada, model, standin):

@@ -72,6 +72,14 @@ async def test_a_reply_that_anthropic_says_to_discard_is_paid_for_and_empty(talk
     assert (await talk(), talk.meter.tokens["output_tokens"]) == (Message("assistant"), 20)
 
 
+async def test_the_workers_own_settings_for_the_sdks_reach_no_server(streamed, model_server, monkeypatch):
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "ANTHROPIC_CUSTOM_HEADERS"):
+        monkeypatch.setenv(name, "X-Gateway: ours")
+    await streamed()
+
+    assert "ours" not in str(model_server.requests[0].headers)
+
+
 async def test_a_character_split_between_events_is_joined(odd):
     assert (await odd(stream(delta(content="\ud83c"), delta("stop", content="\udf0a \ud83c")))).text == "🌊 \ufffd"
 

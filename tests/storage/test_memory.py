@@ -143,6 +143,24 @@ def test_a_provider_is_paid_for_its_embeddings(ada):
     assert run["cost"] == sum(request.tokens for request in server.requests) > 0
 
 
+def test_a_removed_users_name_brings_the_next_one_nothing(ada):
+    name = unique("bo")
+    mine = graph("""
+        nodes:
+          note: {block: memory.add, with: {text: private, scope: user}}
+          keep: {block: store.set, with: {key: k, value: private, scope: user}}
+    """)
+    assert ada.member(name, "editor").run(mine)["status"] == "completed"
+    ada.send("DELETE", f"/members/{name}")
+
+    successor = ada.member(name, "editor")
+    assert [*successor.items("/memories"), *successor.items("/store")] == []
+
+
+def test_a_cursor_that_is_not_unicode_is_refused(ada):
+    assert ada.raw("GET", "/files?cursor=WyJcdWQ4MDAiXQ==").status_code == 422
+
+
 def test_a_users_memories_are_theirs_alone(stack, ada):
     bo = ada.member(unique("bo"), "owner")
 

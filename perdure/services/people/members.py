@@ -12,7 +12,7 @@ from perdure.services.credentials import stored
 from perdure.services.people import keys
 from perdure.services.platform import Platform
 from perdure.store.database import Database, Session
-from perdure.store.tables import ApiKey, Invitation, Member, User, Workspace
+from perdure.store.tables import ApiKey, Invitation, KeptValue, Member, Memory, User, Workspace
 
 
 async def listing(session: Session, workspace: UUID) -> list[tuple[str, Member]]:
@@ -76,7 +76,7 @@ async def set_role(database: Database, caller: Caller, name: str, role: Role) ->
 
 
 async def remove(platform: Platform, caller: Caller, name: str) -> None:
-    """With them go their keys, sessions and own credentials here, and the invitations to them and from them."""
+    """With them go their keys, sessions, own credentials, memories and values, and invitations to and from them."""
     workspace = caller.workspace
     async with platform.database.transaction() as session:
         await _begin_change(session, caller, name)
@@ -90,6 +90,8 @@ async def remove(platform: Platform, caller: Caller, name: str) -> None:
         if not (await session.exec(select(Member).where(Member.user_id == user.id, Member.signs_in))).first():
             user.password = user.identity = None  # The name is free for whoever is invited under it next.
             await session.exec(delete(Invitation).where(col(Invitation.name) == name, col(Invitation.role).is_(None)))
+        for table in (Memory, KeptValue):
+            await session.exec(delete(table).filter_by(workspace_id=workspace, scope="user", holder=name))
         dropped = await stored.drop_all_of(session, workspace, name)
         audit.record(session, caller, "member.removed", name)
     for credential in dropped:
