@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -8,6 +10,8 @@ from tests.support.agents import model_for  # noqa: E402
 from tests.support.blocks import Bench  # noqa: E402
 from tests.support.stack import Stack  # noqa: E402
 from tests.support.standin import StandIn  # noqa: E402
+
+LONGEST = ("test_scale.py", "test_chaos.py", "test_history.py", "test_first_start.py")
 
 
 def pytest_addoption(parser):
@@ -20,6 +24,13 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     real = collection_path.parent.name == "real_model"
     return True if collection_path.name.startswith("test_") and real != config.getoption("--real-model") else None
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that none is left to run alone at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+    gc.set_threshold(100_000)
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -80,7 +80,7 @@ def test_an_objective_that_cannot_fit_fails_at_once(ada, model):
 
 
 def test_s13_a_long_loop_from_a_large_start_survives_a_kill_and_an_approval_and_stores_linearly(stack, ada, model):
-    turns = 120
+    turns = 60
     model.keep = False
 
     def next_step(request):

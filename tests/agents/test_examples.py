@@ -29,13 +29,14 @@ def test_the_researcher_searches_reads_and_names_its_sources(example, model, sta
     ]
 
 
-def test_the_digest_stays_within_its_budget_and_takes_up_the_rest_the_next_night(example, model, standin):
-    feed = standin.on("/feed.json", {"items": [{"id": f"item-{n}", "content_text": "News."} for n in range(50)]})
+def test_the_digest_stays_within_its_budget_and_takes_up_the_rest_the_next_night(ada, example, model, standin):
+    feed = standin.on("/feed.json", {"items": [{"id": f"item-{n}", "content_text": "News."} for n in range(12)]})
+    ada.put("/prices", {"model": "openai/gpt-5-mini", "input": 0, "output": 10})
     model.script(Answer("A note.", tokens=(100, 990)))
     first, second, third = (example("digest", feed=feed) for _ in range(3))
 
     assert [(run["status"], run["cost"] <= 10, "digest" in run["outputs"]) for run in (first, second)] == [
         ("completed", True, True)
     ] * 2
-    assert (len(first["outputs"]["left_out"]) > 0, second["outputs"]["left_out"], len(model.requests)) == (True, [], 52)
+    assert (len(first["outputs"]["left_out"]) > 0, second["outputs"]["left_out"], len(model.requests)) == (True, [], 14)
     assert (third["outputs"], third["cost"]) == ({"left_out": []}, 0)

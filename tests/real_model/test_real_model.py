@@ -12,6 +12,7 @@ from perdure import BlockError, Credential
 from perdure.llm.exchange import Message, Tool
 from tests.llm.conftest import Talk
 from tests.real_model import fetch
+from tests.support.agents import agent, transcript
 
 pytestmark = pytest.mark.timeout(1800)  # The first run downloads 500 MB.
 
@@ -107,3 +108,15 @@ async def test_a_reply_that_is_cut_off_is_no_answer(run, server, protocol):
         await Talk(run, base_url(server, protocol))("Tell a long story.", max_tokens=16, **PROTOCOLS[protocol])
 
     assert failure.value.code == "cut-off"
+
+
+def test_an_agent_calls_a_node_through_a_whole_run(ada, server):
+    ada.put("/credentials/compatible", {"provider": "compatible", "base_url": base_url(server, "chat")})
+    tool = """get_weather: {block: text.template, description: Get the current weather in a city.,
+        with: {template: "It is sunny in {{ city }}."}, parameters: {values.city: string}}"""
+    given = {"model": "compatible/smol", "prompt": "What is the weather in Paris? Use the tool.", "temperature": 0}
+    run = ada.run(agent(tool, max_tokens=200, max_turns=2, **given))
+    [result, *_] = [entry["content"] for entry in transcript(ada, run) if entry["kind"] == "result"]
+
+    assert (result["failed"], result["text"].startswith("It is sunny in")) == (False, True)
+    assert ada.steps(run, status="completed")[-1]["block"] in ("ai.turn", "ai.agent")  # It took the result.

@@ -1,6 +1,7 @@
 """Workflow histories kept for replay. A stored one is never rewritten: users' runs have histories like it."""
 
 import asyncio
+import gc
 import gzip
 import json
 from pathlib import Path
@@ -17,7 +18,11 @@ def replay(history):
     async def run():
         await replayer().replay_workflow(history)
 
-    asyncio.run(run())
+    gc.disable()  # A full collection in this large process can pass for a deadlock.
+    try:
+        asyncio.run(run())
+    finally:
+        gc.enable()
 
 
 def load(path):

@@ -33,6 +33,7 @@ def test_in_chromium_a_person_joins_gets_a_key_signs_out_and_in_again(ada):
     name, complaints = f"{unique('bo')}@example.com", []
     with chromium() as program:
         page = program.new_page()
+        page.set_default_timeout(120_000)
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(invite(ada, name))
         page.get_by_label("New password").fill(PASSWORD)

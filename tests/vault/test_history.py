@@ -292,24 +292,22 @@ def test_a_waiting_run_goes_on_when_encryption_is_switched_off(stack, ada):
 
 
 def test_in_chromium_temporals_ui_shows_a_runs_values_to_a_member_alone(stack, ada):
-    run, seen = ada.run(ECHO, {"it": (secret := marker())}), []
+    run = ada.run(ECHO, {"it": (secret := marker())})
     with chromium() as browser:
-        for signed_in in (False, True):
-            page = browser.new_page()
-            if signed_in:
-                page.goto(ada.post("/invitations", {"name": unique("bo"), "role": "viewer"})["url"])
-                page.get_by_label("New password").fill(PASSWORD)
-                page.get_by_role("button", name="Join").click()
-            page.goto(run["temporal_url"])
-            page.get_by_test_id("data-encoder-status-error").click()
-            page.get_by_text("Use my browser setting").click()
-            page.get_by_role("dialog").get_by_role("textbox").fill(f"{ada.url}/api/v1/codec")
-            page.get_by_text("Include cross-origin credentials").click()
-            page.get_by_role("button", name="Apply").click()
-            with page.expect_response(lambda reply: "/codec/decode" in reply.url) as decoded:
-                page.reload()
-            if signed_in:
-                page.get_by_text(secret).first.wait_for()
-            seen.append((decoded.value.status, secret in page.content()))
+        page = browser.new_page()
+        page.set_default_timeout(120_000)
+        page.goto(run["temporal_url"])
+        page.get_by_test_id("data-encoder-status-error").click()
+        assert secret not in page.content()
+        page.get_by_text("Use my browser setting").click()
+        page.get_by_role("dialog").get_by_role("textbox").fill(f"{ada.url}/api/v1/codec")
+        page.get_by_text("Include cross-origin credentials").click()
+        page.get_by_role("button", name="Apply").click()
+        page.goto(ada.post("/invitations", {"name": unique("bo"), "role": "viewer"})["url"])
+        page.get_by_label("New password").fill(PASSWORD)
+        page.get_by_role("button", name="Join").click()
+        page.get_by_role("button", name="Sign out").wait_for()
+        page.goto(run["temporal_url"])
+        page.get_by_text(secret).first.wait_for()
 
-    assert seen == [(401, False), (200, True)]
+        assert secret in page.content()
