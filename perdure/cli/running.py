@@ -149,7 +149,7 @@ def runs(
     rows = [
         (
             run["id"],
-            f"{run['graph']}@{run['version']}",
+            f"{run['graph']}@{run['version']}" if run["version"] else run["graph"],
             run["status"],
             ", ".join(dict.fromkeys(wait["reason"] for wait in run["waiting_for"])),
             amount(run["cost"]),
