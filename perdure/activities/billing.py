@@ -99,7 +99,7 @@ class Bill:
     async def waive(self, journal: Journal) -> None:
         """For an attempt that surely cost nothing."""
         if self.bound:
-            await ledger.settle(journal.session, journal.run, self._charge, 0)
+            await ledger.release(journal.session, journal.run, self._charge)
 
     async def drop(self, journal: Journal) -> None:
         """For an attempt that was cut off. A person's cancel makes it free; a deadline leaves its cost unknown."""

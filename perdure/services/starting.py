@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from sqlalchemy import func
 from sqlmodel import col, select
 
 from perdure.engine import snapshot
@@ -23,7 +22,7 @@ from perdure.services.plans import Program
 from perdure.services.platform import Platform
 from perdure.services.storage.inputs import FileInputs
 from perdure.store import ledger
-from perdure.store.database import Session
+from perdure.store.database import Session, lock_name
 from perdure.store.journal import Journal, lock
 from perdure.store.tables import Outbox, Run, Step
 from perdure.store.values import decode, encode
@@ -219,7 +218,7 @@ async def _same_request(session: Session, run: Run) -> Run | None:
     if run.retry_of is None and run.idempotency_key is None:
         return None
     same = Run.retry_of == run.retry_of if run.retry_of else Run.idempotency_key == run.idempotency_key
-    await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"run/{run.retry_of or run.idempotency_key}"))))
+    await lock_name(session, f"run/{run.retry_of or run.idempotency_key}")
     earlier = (await session.exec(select(Run).where(Run.workspace_id == run.workspace_id, same))).first()
     if earlier and earlier.request_digest != run.request_digest:
         if run.retry_of:

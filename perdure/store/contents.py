@@ -24,7 +24,7 @@ from perdure.errors import Conflict, Invalid, Unavailable
 from perdure.graph.inputs import MAX_FILE_BYTES
 from perdure.settings import FileSettings
 from perdure.store import blobs
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, lock_name
 from perdure.store.objects import Objects
 from perdure.store.tables import Content, FileQuota, FileUse, NamedFile, Run, Stray
 
@@ -139,7 +139,7 @@ def is_ref(text: str) -> bool:
 
 
 async def lock(session: Session, workspace: UUID) -> None:
-    await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"files/{workspace}"))))
+    await lock_name(session, f"files/{workspace}")
 
 
 async def size_of(session: Session, workspace: UUID, ref: str) -> int | None:

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias, cast
 
 import asyncpg
 from pydantic_core import from_json, to_json
-from sqlalchemy import Connection, event, exc, text
+from sqlalchemy import Connection, event, exc, func, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import greenlet_spawn
+from sqlmodel import select
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from perdure.errors import Invalid, Unavailable
@@ -112,6 +113,11 @@ async def driver_of(session: Session) -> Driver:
     if not driver.is_in_transaction():  # SQLAlchemy begins one only with its first statement.
         await connection.exec_driver_sql("SELECT")
     return driver
+
+
+async def lock_name(session: Session, name: str) -> None:
+    """Transactions that lock the same name take turns."""
+    await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(name))))
 
 
 def as_json(value: object) -> str | None:

@@ -8,7 +8,7 @@ from perdure.services import audit
 from perdure.services.access import Caller
 from perdure.services.credentials import stored
 from perdure.store import throttles
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, lock_name
 from perdure.store.tables import Credential, Step
 
 
@@ -19,7 +19,7 @@ def key_of(row: Credential) -> str:
 
 async def put(database: Database, caller: Caller, name: str, reach: stored.Reach, limits: dict[str, int]) -> None:
     async with database.transaction() as session:
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
+        await stored.lock(session, caller.workspace, name)
         if (row := await stored.find(session, caller.workspace, name, stored.holder_for(caller, reach))) is None:
             raise NotFound("credential", name)
         row.limits = limits or None
@@ -29,7 +29,7 @@ async def put(database: Database, caller: Caller, name: str, reach: stored.Reach
 async def admit(session: Session, row: Credential, step: Step) -> bool:
     """If true, the caller claims the step in this transaction, or calls `give_back`."""
     if most := row.limits.get("concurrency"):
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(key_of(row)))))
+        await lock_name(session, key_of(row))
         in_use = select(func.count()).where(Step.credential == key_of(row), col(Step.claim).is_not(None))
         if (await session.exec(in_use)).one() >= most:
             return False

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, TypeAlias
 from uuid import UUID
 
-from sqlalchemy import func
 from sqlmodel import col, delete, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -21,7 +20,7 @@ from perdure.services import audit
 from perdure.services.access import FIRST_WORKSPACE, Caller
 from perdure.services.credentials.advice import command
 from perdure.services.platform import Platform
-from perdure.store.database import Session
+from perdure.store.database import Session, lock_name
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Credential, Workspace
 
@@ -61,6 +60,10 @@ def _guard_command(caller: Caller, kind: str) -> None:
             caller.require("admin")
         except Forbidden as refusal:
             raise Forbidden(f"A credential with a command runs a program on the workers. {refusal.message}") from None
+
+
+async def lock(session: Session, workspace: UUID, name: str) -> None:
+    await lock_name(session, f"{workspace}/{name}")
 
 
 async def find(session: Session, workspace: UUID, name: str, holder: str) -> Credential | None:
@@ -104,7 +107,7 @@ async def _is_trusted(platform: Platform, caller: Caller) -> bool:
 async def _replace(platform: Platform, caller: Caller, row: Credential, reach: Reach) -> Credential | None:
     name = row.name
     async with platform.database.transaction() as session:
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
+        await lock(session, caller.workspace, name)
         if old := await find(session, caller.workspace, name, row.holder):
             _guard_command(caller, old.kind)
             row.limits = old.limits
@@ -119,7 +122,7 @@ async def _replace(platform: Platform, caller: Caller, row: Credential, reach: R
 async def remove(platform: Platform, caller: Caller, name: str, reach: Reach) -> None:
     holder = holder_for(caller, reach)
     async with platform.database.transaction() as session:
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"{caller.workspace}/{name}"))))
+        await lock(session, caller.workspace, name)
         if (row := await find(session, caller.workspace, name, holder)) is None:
             raise NotFound("credential", name)
         _guard_command(caller, row.kind)

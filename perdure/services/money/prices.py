@@ -21,18 +21,17 @@ from perdure.store.tables import BlockPrice, Price, Workspace
 
 _Table = TypeVar("_Table", Price, BlockPrice)
 
-_TERMS = """
+_NEAREST = """
+AND (price.workspace_id = own.id
+    OR own.tier IS NOT NULL AND price.workspace_id = (SELECT id FROM workspaces WHERE name = $3))
+WHERE own.id = $1 ORDER BY price.workspace_id = own.id DESC LIMIT 1
+"""
+_TERMS = f"""
 SELECT coalesce(rate, 1) AS rate, run, second, byte FROM workspaces own LEFT JOIN tiers ON tiers.name = own.tier
-LEFT JOIN block_prices price ON block = $2 AND (price.workspace_id = own.id
-    OR own.tier IS NOT NULL AND price.workspace_id = (SELECT id FROM workspaces WHERE name = $3))
-WHERE own.id = $1 ORDER BY price.workspace_id = own.id DESC LIMIT 1
-"""
-_OF_MODEL = """
+LEFT JOIN block_prices price ON block = $2 {_NEAREST}"""
+_OF_MODEL = f"""
 SELECT input, output, cache_read, cache_write, context_window, max_output FROM workspaces own
-JOIN prices price ON model = $2 AND (price.workspace_id = own.id
-    OR own.tier IS NOT NULL AND price.workspace_id = (SELECT id FROM workspaces WHERE name = $3))
-WHERE own.id = $1 ORDER BY price.workspace_id = own.id DESC LIMIT 1
-"""
+JOIN prices price ON model = $2 {_NEAREST}"""
 
 
 async def terms(session: Session, workspace: UUID, block: str) -> tuple[Decimal, Rates | None]:

@@ -11,7 +11,7 @@ from perdure.graph.explain import listed
 from perdure.services import audit
 from perdure.services.access import Caller
 from perdure.services.people import workspaces
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, lock_name
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Run, Tier, Workspace
 
@@ -48,7 +48,7 @@ async def check_room(session: Session, workspace: UUID, family: UUID | None) -> 
     """Keeps others from asking until this transaction has added its run. Runs that only wait take no room, and
     neither does the first of a run's own family, which is about to."""
     if (tier := await workspaces.tier_of(session, workspace)) and (most := tier.concurrent_runs):
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(f"room/{workspace}"))))
+        await lock_name(session, f"room/{workspace}")
         at_work = (
             Run.workspace_id == workspace,
             col(Run.finished_at).is_(None),

@@ -15,7 +15,7 @@ from perdure.graph.values import Json
 from perdure.services import access, audit
 from perdure.services.people import invitations, members, sessions
 from perdure.settings import Oidc
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, lock_name
 from perdure.store.tables import Invitation, User, Workspace, now
 
 _SIGNED_WITH = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512"]
@@ -120,7 +120,7 @@ async def _claims(settings: Oidc, redirect_uri: str, flow: Flow, code: str) -> d
 
 async def _admit(session: Session, claims: dict[str, Json], token: str, address: str | None) -> str:
     identity = f"{claims['iss']} {claims['sub']}"
-    await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(identity))))
+    await lock_name(session, identity)
     user = (await session.exec(select(User).where(User.identity == identity))).first()
     invited = (
         [(await invitations.find(session, token))[0]] if token else await _invited_by_address(session, claims, user)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from uuid import UUID
 
-from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import insert
 from sqlmodel import col, delete, select, update
 
@@ -12,7 +11,7 @@ from perdure.services import access, audit
 from perdure.services.access import FIRST_USER, FIRST_WORKSPACE, Caller
 from perdure.services.people import invitations, keys, members
 from perdure.store import ledger
-from perdure.store.database import Database, Session
+from perdure.store.database import Database, Session, lock_name
 from perdure.store.pages import Page, Paging, page
 from perdure.store.tables import Account, ApiKey, Credential, Tier, Workspace
 
@@ -26,7 +25,7 @@ async def named(session: Session, name: str) -> Workspace:
 async def ensure_owner(database: Database, token: str) -> None:
     """Makes sure that the first workspace exists, and that this key, in place of any earlier one, opens it."""
     async with database.transaction() as session:
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext("perdure.owner"))))
+        await lock_name(session, "perdure.owner")
         await _open(session, Workspace(name=FIRST_WORKSPACE), None)
         workspace = await named(session, FIRST_WORKSPACE)
         owner = await members.admit(session, workspace.id, FIRST_USER, "owner")

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import func
-from sqlmodel import col, select
+from sqlmodel import col
 
 from perdure.blocks.storage import KeyScope
 from perdure.errors import Invalid
 from perdure.services import runs
 from perdure.services.access import Caller
 from perdure.services.platform import Platform
-from perdure.store.database import Session
+from perdure.store.database import Session, lock_name
 from perdure.store.tables import KeptValue, Memory, Run
 
 MAX_PAGE = 200
@@ -29,7 +28,7 @@ class Place:
 
     async def lock(self, session: Session) -> None:
         name = f"kept/{self.workspace_id}/{self.scope}/{self.holder}"
-        await session.exec(select(func.pg_advisory_xact_lock(func.hashtext(name))))
+        await lock_name(session, name)
 
 
 async def place_of(platform: Platform, workspace: UUID, run_id: UUID, scope: KeyScope) -> Place:
